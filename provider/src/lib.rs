@@ -1,1 +1,47 @@
-//! A Soft-RoCE provider for libibverbs.
+//! A Soft-RoCE and SoftiWARP provider for libibverbs. `docs/architecture.md` is the map.
+
+#[cfg(not(target_pointer_width = "64"))]
+compile_error!("ferroce supports 64-bit machines only");
+
+#[macro_use]
+mod log;
+
+#[macro_use]
+mod error;
+
+#[path = "../../abi/mod.rs"]
+mod abi;
+mod control;
+mod driver;
+mod entry;
+mod explain;
+mod kernel;
+mod library;
+mod request;
+mod ring;
+mod rxe;
+mod siw;
+
+/// Runs when libibverbs loads this file. Nothing is exported: the library learns of us here.
+#[cfg(not(test))]
+#[used]
+#[allow(unsafe_code)]
+// SAFETY: the loader calls each pointer in this section as a C function.
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = register_drivers;
+
+#[cfg_attr(test, expect(dead_code, reason = "unit tests run without libibverbs"))]
+extern "C" fn register_drivers() {
+    log::configure();
+    match library::Library::find() {
+        Ok(library) => {
+            entry::register::<rxe::Rxe>(library);
+            entry::register::<siw::Siw>(library);
+            info!(
+                "version {} registered with libibverbs: {library}",
+                env!("CARGO_PKG_VERSION")
+            );
+        }
+        Err(error) => info!("standing aside: {}", error.cause()),
+    }
+}

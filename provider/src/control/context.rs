@@ -1,0 +1,89 @@
+//! An open device.
+
+use std::fmt;
+use std::os::fd::RawFd;
+use std::sync::{Mutex, OnceLock};
+
+use rustc_hash::FxHashMap;
+
+use crate::abi::sys::ibv_context;
+use crate::driver::Driver;
+use crate::error::{Errno, Result};
+use crate::explain::Device;
+use crate::kernel::{Kernel, Object, Region};
+use crate::library::Library;
+
+pub struct Context<D> {
+    pub driver: D,
+    pub kernel: Kernel,
+    pub library: &'static Library,
+    /// The address of the `ibv_context`, which libibverbs allocates.
+    public: usize,
+    pub imported: bool,
+    pub device: Device,
+    device_flags: OnceLock<u64>,
+    /// The regions registered through this context, by local key.
+    pub regions: Mutex<FxHashMap<u32, Region>>,
+}
+
+/// What the creation of a queue needs to know of the context's public part.
+pub type EventFd = Option<RawFd>;
+
+impl<D: Driver> Context<D> {
+    pub fn new(
+        library: &'static Library,
+        public: *mut ibv_context,
+        kernel: Kernel,
+        device: Device,
+        imported: bool,
+    ) -> Result<Self> {
+        Ok(Self {
+            driver: D::open(kernel)?,
+            kernel,
+            library,
+            public: public.expose_provenance(),
+            imported,
+            device,
+            device_flags: OnceLock::new(),
+            regions: Mutex::default(),
+        })
+    }
+
+    #[inline(always)]
+    pub fn public(&self) -> *mut ibv_context {
+        std::ptr::with_exposed_provenance_mut(self.public)
+    }
+
+    /// The extended capability flags. Asked for when first needed, to keep opening cheap.
+    pub fn device_flags(&self) -> Result<u64> {
+        if let Some(&flags) = self.device_flags.get() {
+            return Ok(flags);
+        }
+        let flags = self.kernel.query_device()?.device_cap_flags_ex;
+        Ok(*self.device_flags.get_or_init(|| flags))
+    }
+
+    /// Returns the counts of events that the program has to acknowledge.
+    pub fn destroy(&self, object: Object, handle: u32) -> Result<[u32; 2]> {
+        let result = self.unless_removed(self.kernel.destroy(object, handle));
+        result.map_err(|error| error.explain(|errno| crate::explain::destroy(object, errno)))
+    }
+
+    /// With `RDMAV_ALLOW_DISASSOC_DESTROY`, taking down what a removed device held is no error.
+    pub fn unless_removed<T: Default>(&self, result: Result<T>) -> Result<T> {
+        match result {
+            Err(error)
+                if error.errno == Errno::EIO && self.library.allows_destroy_after_removal() =>
+            {
+                Ok(T::default())
+            }
+            result => result,
+        }
+    }
+}
+
+impl<D> fmt::Display for Context<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.device.name)
+    }
+}

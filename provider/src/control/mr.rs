@@ -1,0 +1,296 @@
+//! Memory regions.
+
+use std::fmt;
+use std::sync::Mutex;
+
+use triomphe::Arc;
+
+use super::context::Context;
+use super::object::{Public, build};
+use super::pd::Pd;
+use crate::abi::libibverbs::{self, MR_TYPE_IMPORTED, MR_TYPE_REGISTERED};
+use crate::abi::sys::*;
+use crate::abi::verbs::Sge;
+use crate::driver::Driver;
+use crate::error::Result;
+use crate::explain;
+use crate::kernel::{self, Object, Region};
+use crate::request::check_access;
+use crate::ring::locked;
+
+/// The rights for which the kernel pins pages writable.
+const WRITING: u32 = IBV_ACCESS_LOCAL_WRITE
+    | IBV_ACCESS_REMOTE_WRITE
+    | IBV_ACCESS_REMOTE_ATOMIC
+    | IBV_ACCESS_MW_BIND;
+/// An ioctl attribute holds no more.
+const MAX_ADVICE_RANGES: u32 = u16::MAX as u32 / size_of::<Sge>() as u32;
+
+#[repr(C)]
+pub struct Mr<D> {
+    public: Public<libibverbs::Mr>,
+    pub context: Arc<Context<D>>,
+    state: Mutex<State<D>>,
+}
+
+/// What re-registering can change.
+struct State<D> {
+    pd: Arc<Pd<D>>,
+    keys: Keys,
+    /// None for an imported MR, whose memory is another process's.
+    region: Option<Region>,
+}
+
+#[derive(Clone, Copy)]
+struct Keys {
+    handle: u32,
+    lkey: u32,
+    rkey: u32,
+}
+
+/// What `ibv_rereg_mr` asks to change.
+pub struct Change<D> {
+    pub pd: Option<Arc<Pd<D>>>,
+    pub range: Option<(u64, u64)>,
+    pub access: Option<u32>,
+}
+
+impl<D: Driver> Mr<D> {
+    fn new(pd: &Arc<Pd<D>>, keys: Keys, length: u64, region: Option<Region>) -> Self {
+        let Keys { handle, lkey, rkey } = keys;
+        let (context, length) = (pd.context.public(), length as usize);
+        let public = Public::new(libibverbs::Mr {
+            mr: ibv_mr {
+                context,
+                pd: pd.public.pointer(),
+                length,
+                handle,
+                lkey,
+                rkey,
+                ..Default::default()
+            },
+            mr_type: if region.is_some() {
+                MR_TYPE_REGISTERED
+            } else {
+                MR_TYPE_IMPORTED
+            },
+            access: region.map_or(0, |region| region.access),
+        });
+        Self {
+            public,
+            context: pd.context.clone(),
+            state: Mutex::new(State {
+                pd: pd.clone(),
+                keys,
+                region,
+            }),
+        }
+    }
+
+    pub fn register(
+        pd: &Arc<Pd<D>>,
+        addr: u64,
+        length: u64,
+        iova: u64,
+        access: u32,
+    ) -> Result<Arc<Self>> {
+        let region = Region {
+            pd: pd.handle,
+            addr,
+            length,
+            iova,
+            access,
+        };
+        build(|_| {
+            Ok(Self::new(
+                pd,
+                pd.context.register(region)?,
+                length,
+                Some(region),
+            ))
+        })
+    }
+
+    pub fn import(pd: &Arc<Pd<D>>, handle: u32) -> Result<Arc<Self>> {
+        build(|_| {
+            let (lkey, rkey, length) = pd.context.kernel.query_mr(handle)?;
+            Ok(Self::new(pd, Keys { handle, lkey, rkey }, length, None))
+        })
+    }
+
+    pub fn deregister(&self) -> Result<()> {
+        self.context.deregister(locked(&self.state).keys)
+    }
+
+    /// Drops this process's record of the region. The kernel keeps it.
+    pub fn unimport(&self) {
+        let state = locked(&self.state);
+        if state.region.is_some() {
+            locked(&self.context.regions).remove(&state.keys.lkey);
+        }
+    }
+
+    /// After an error the MR is as it was.
+    pub fn reregister(&self, change: Change<D>) -> Result<()> {
+        let mut state = locked(&self.state);
+        let old = state
+            .region
+            .ok_or_else(|| error!(EINVAL, "an imported MR cannot be re-registered"))?;
+        let (addr, length, iova) = change
+            .range
+            .map_or((old.addr, old.length, old.iova), |(at, size)| {
+                (at, size, at)
+            });
+        let pd = change.pd.as_ref().map_or(old.pd, |pd| pd.handle);
+        let new = Region {
+            pd,
+            addr,
+            length,
+            iova,
+            access: change.access.unwrap_or(old.access),
+        };
+        check_region(&new)?;
+        // libibverbs protects pinned ranges from `fork` by this bit, and would lose count.
+        require!(
+            (old.access ^ new.access) & IBV_ACCESS_ON_DEMAND == 0,
+            EINVAL,
+            "IBV_ACCESS_ON_DEMAND cannot change"
+        );
+
+        // Pages pinned for reading may be shared copy-on-write ones, and must be pinned again.
+        let same_pages =
+            change.range.is_none() && (old.access & WRITING != 0 || new.access & WRITING == 0);
+        let in_place = same_pages
+            .then(|| self.context.change_in_place(state.keys, &old, new))
+            .flatten();
+        let keys = match in_place {
+            Some(keys) => keys,
+            None => self.context.replace(state.keys, new)?,
+        };
+        self.public
+            .set_registration(keys.handle, keys.lkey, keys.rkey, new.access);
+        *state = State {
+            pd: change.pd.unwrap_or_else(|| state.pd.clone()),
+            keys,
+            region: Some(new),
+        };
+        Ok(())
+    }
+}
+
+impl<D: Driver> Context<D> {
+    fn register(&self, region: Region) -> Result<Keys> {
+        check_region(&region)?;
+        let response = (self.kernel.reg_mr::<D::MrData>(&region))
+            .map_err(|error| error.explain(|errno| explain::reg_mr(&region, errno)))?;
+        let keys = Keys {
+            handle: response.mr_handle,
+            lkey: response.lkey,
+            rkey: response.rkey,
+        };
+        let mut regions = locked(&self.regions);
+        regions
+            .try_reserve(1)
+            .inspect_err(|_| drop(self.kernel.destroy(Object::Mr, keys.handle)))?;
+        regions.insert(keys.lkey, region);
+        Ok(keys)
+    }
+
+    fn deregister(&self, keys: Keys) -> Result<()> {
+        // Taken out first: once the kernel lets go of the key, another thread may be given it.
+        let region = locked(&self.regions).remove(&keys.lkey);
+        let result = self.destroy(Object::Mr, keys.handle);
+        if let (Err(_), Some(region)) = (&result, region) {
+            locked(&self.regions).insert(keys.lkey, region);
+        }
+        result.map(drop)
+    }
+
+    /// Newer kernels change the PD and the rights of a region, which then keeps its keys.
+    fn change_in_place(&self, keys: Keys, old: &Region, new: Region) -> Option<Keys> {
+        let flags = IBV_REREG_MR_CHANGE_ACCESS
+            | if new.pd != old.pd {
+                IBV_REREG_MR_CHANGE_PD
+            } else {
+                0
+            };
+        self.kernel.rereg_mr(keys.handle, flags, &new).ok()?;
+        locked(&self.regions).insert(keys.lkey, new);
+        Some(keys)
+    }
+
+    fn replace(&self, old: Keys, new: Region) -> Result<Keys> {
+        let keys = self.register(new)?;
+        self.deregister(old)
+            .inspect_err(|_| drop(self.deregister(keys)))?;
+        Ok(keys)
+    }
+
+    /// Copies what `sge` names, after the checks that the kernel would make of it.
+    pub fn read_registered(&self, pd: u32, sge: Sge, buffer: &mut [u8]) -> Result<()> {
+        let region = locked(&self.regions)
+            .get(&sge.lkey)
+            .copied()
+            .filter(|region| region.pd == pd);
+        let address = region.and_then(|region| {
+            let offset = sge.addr.checked_sub(region.iova)?;
+            (offset.checked_add(sge.length.into())? <= region.length)
+                .then(|| region.addr.wrapping_add(offset))
+        });
+        let address = address.ok_or_else(|| {
+            error!(
+                EINVAL,
+                "lkey {:#x} does not cover {} bytes at {:#x} in the QP's PD",
+                sge.lkey,
+                sge.length,
+                sge.addr
+            )
+        })?;
+        kernel::read_own_memory(address, buffer)
+    }
+}
+
+fn check_region(region: &Region) -> Result<()> {
+    let Region {
+        addr,
+        length,
+        iova,
+        access,
+        ..
+    } = *region;
+    check_access(access, "access")?;
+    // The greatest length from address 0 asks for implicit on-demand paging, and fits.
+    require!(
+        addr.checked_add(length).is_some() && iova.checked_add(length.saturating_sub(1)).is_some(),
+        EINVAL,
+        "{length} bytes at {addr:#x}, with iova {iova:#x}, wrap around"
+    );
+    Ok(())
+}
+
+pub fn check_advice_count(count: u32) -> Result<usize> {
+    require!(
+        (1..=MAX_ADVICE_RANGES).contains(&count),
+        EINVAL,
+        "num_sge is {count}, and must be from 1 to {MAX_ADVICE_RANGES}"
+    );
+    Ok(count as usize)
+}
+
+impl<D> fmt::Display for Mr<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let state = locked(&self.state);
+        write!(
+            f,
+            "MR with lkey {:#x} and rkey {:#x}",
+            state.keys.lkey, state.keys.rkey
+        )?;
+        state.region.map_or(Ok(()), |r| {
+            write!(
+                f,
+                ", {} bytes at {:#x}, access {:#x}",
+                r.length, r.addr, r.access
+            )
+        })
+    }
+}

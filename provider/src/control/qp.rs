@@ -1,0 +1,285 @@
+//! Creating, modifying and destroying queue pairs.
+
+use std::fmt;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use triomphe::Arc;
+
+use super::context::EventFd;
+use super::cq::Cq;
+use super::object::{Public, build};
+use super::pd::Pd;
+use super::poll::interrupted;
+use super::qp_attr;
+use super::query::copy_fields;
+use super::receive::Receiver;
+use super::send::Sender;
+use super::srq::Srq;
+use super::stranded::{Health, Seat, Side};
+use crate::abi::libibverbs;
+use crate::abi::sys::*;
+use crate::driver::{Attached, Driver, QpWatch};
+use crate::error::Result;
+use crate::explain::{self, names};
+use crate::kernel::{Object, QpSpec};
+use crate::request::Limits;
+use crate::ring::{Lock, locked};
+
+#[repr(C)]
+pub struct Qp<D: Driver> {
+    pub public: Public<libibverbs::Qp>,
+    /// The state that the program last set. The QP may have failed since.
+    pub(super) state: AtomicU32,
+    pub(super) health: Health,
+    pub(super) sender: Lock<Sender<D>>,
+    pub(super) receiver: Lock<Receiver<D>>,
+    pub(super) watch: D::QpWatch,
+    /// Keeps state changes apart, and says whether the QP is destroyed. It is taken after a
+    /// queue's lock, never before.
+    pub(super) control: Mutex<bool>,
+    pub(super) qp_num: u32,
+    handle: u32,
+    qp_type: ibv_qp_type,
+    signal_all: bool,
+    cap: ibv_qp_cap,
+    pub pd: Arc<Pd<D>>,
+    cqs: [Seat<D>; 2],
+    pub(super) srq: Option<Arc<Srq<D>>>,
+}
+
+pub struct QpRequest<D: Driver> {
+    pub pd: Arc<Pd<D>>,
+    pub send_cq: Arc<Cq<D>>,
+    pub recv_cq: Arc<Cq<D>>,
+    pub srq: Option<Arc<Srq<D>>>,
+    pub qp_type: ibv_qp_type,
+    pub cap: ibv_qp_cap,
+    pub signal_all: bool,
+    pub send_ops_flags: u64,
+    pub event_fd: EventFd,
+}
+
+impl<D: Driver> Qp<D> {
+    /// `public` has the program's context and the extended calls filled in.
+    pub fn create(request: QpRequest<D>, mut public: libibverbs::Qp) -> Result<Arc<Self>> {
+        let QpRequest {
+            pd,
+            send_cq,
+            recv_cq,
+            srq,
+            qp_type,
+            mut cap,
+            signal_all,
+            send_ops_flags,
+            event_fd,
+        } = request;
+        let context = pd.context.clone();
+        let opcodes = D::opcodes(qp_type, context.device_flags()?).ok_or_else(|| {
+            error!(
+                EOPNOTSUPP,
+                "this device has no {} QPs",
+                names::qp_type(qp_type)
+            )
+        })?;
+        let missing = send_ops_flags & !opcodes.send_ops_flags();
+        require!(
+            missing == 0,
+            EOPNOTSUPP,
+            "send_ops_flags has bits {missing:#x}, which {} QPs of this device and kernel cannot do",
+            names::qp_type(qp_type)
+        );
+        let mut spec = QpSpec {
+            pd: pd.handle,
+            send_cq: send_cq.handle,
+            recv_cq: recv_cq.handle,
+            srq: srq.as_ref().map(|srq| srq.handle),
+            qp_type,
+            signal_all,
+            event_fd,
+            ..Default::default()
+        };
+        copy_fields!(cap => spec.cap; max_send_wr, max_inline_data);
+        // Newer kernels fail even inline data on a queue that has no SGE.
+        spec.cap.max_send_sge = cap.max_send_sge.max(1);
+        if srq.is_none() {
+            copy_fields!(cap => spec.cap; max_recv_wr, max_recv_sge);
+        }
+        let cqs = [Seat::reserve(send_cq)?, Seat::reserve(recv_cq)?];
+
+        let qp = build(|user_handle| {
+            let [Seat(send_cq), Seat(recv_cq)] = &cqs;
+            let attached = Attached {
+                send_cq: &send_cq.watch,
+                recv_cq: &recv_cq.watch,
+            };
+            let new = (context.driver.create_qp(
+                &QpSpec {
+                    user_handle,
+                    ..spec
+                },
+                attached,
+            ))
+            .map_err(|error| {
+                error.explain(|errno| {
+                    explain::create_qp(context.kernel, &spec, D::MAX_INLINE, errno)
+                })
+            })?;
+            copy_fields!(new.cap => cap; max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data);
+            public.qp.qp_base = ibv_qp {
+                context: context.public(),
+                pd: pd.public.pointer(),
+                send_cq: send_cq.public.pointer(),
+                recv_cq: recv_cq.public.pointer(),
+                srq: srq
+                    .as_ref()
+                    .map_or(std::ptr::null_mut(), |srq| srq.public.pointer()),
+                handle: new.handle,
+                qp_num: new.qp_num,
+                state: IBV_QPS_RESET,
+                qp_type,
+                mutex: libc::PTHREAD_MUTEX_INITIALIZER,
+                cond: libc::PTHREAD_COND_INITIALIZER,
+                ..public.qp.qp_base
+            };
+            let limits = Limits {
+                qp_type,
+                opcodes,
+                max_sge: cap.max_send_sge,
+                max_inline: cap.max_inline_data,
+            };
+            Ok(Self {
+                public: Public::new(public),
+                state: AtomicU32::new(IBV_QPS_RESET),
+                health: Health::new(),
+                sender: Lock::new(Sender::new(new.sends, limits, pd.clone()), pd.sharing()),
+                receiver: Lock::new(Receiver::new(new.receives, cap.max_recv_sge), pd.sharing()),
+                watch: new.watch,
+                control: Mutex::new(false),
+                qp_num: new.qp_num,
+                handle: new.handle,
+                qp_type,
+                signal_all,
+                cap,
+                pd,
+                cqs,
+                srq,
+            })
+        })?;
+        Self::join_cqs(&qp);
+        Ok(qp)
+    }
+
+    pub fn cap(&self) -> ibv_qp_cap {
+        self.cap
+    }
+
+    pub(super) fn cq(&self, side: Side) -> &Cq<D> {
+        &self.cqs[side as usize].0
+    }
+
+    pub fn modify(&self, attr: &ibv_qp_attr, mask: u32) -> Result<()> {
+        let change = qp_attr::to_kernel(self.handle, attr, mask)?;
+        let state = (mask & IBV_QP_STATE != 0).then_some(attr.qp_state);
+        let apply = || {
+            let _control = locked(&self.control);
+            self.watch.modify(&change)?;
+            if let Some(state) = state {
+                self.state.store(state, Relaxed);
+                self.health.set_failure_seen(state == IBV_QPS_ERR);
+            }
+            Ok(())
+        };
+        let result = if state == Some(IBV_QPS_RESET) {
+            // A reset wipes the rings, so no post may be half done.
+            let result = self.sender.lock_or_parked(|sender| {
+                self.receiver
+                    .lock_or_parked(|_| apply().inspect(|()| sender.spoil_batch()))
+            });
+            result.flatten().unwrap_or_else(|| Err(interrupted()))
+        } else {
+            apply()
+        };
+        let context = &self.pd.context;
+        result.map_err(|error| {
+            error.explain(|errno| match D::PROGRAM_SETS_STATE {
+                true => explain::modify_qp(
+                    context.kernel,
+                    &context.device,
+                    self.handle,
+                    self.qp_type,
+                    attr,
+                    mask,
+                    errno,
+                ),
+                false => (state == Some(IBV_QPS_RTS))
+                    .then(|| "an iWARP QP reaches RTS only through librdmacm".into()),
+            })
+        })
+    }
+
+    pub fn query(&self, mask: u32) -> Result<(ibv_qp_attr, ibv_qp_init_attr)> {
+        qp_attr::check_query_mask(mask)?;
+        let mut attr = qp_attr::from_kernel(&self.pd.context.kernel.query_qp(self.handle, mask)?);
+        attr.cap = self.cap;
+        let init = ibv_qp_init_attr {
+            qp_context: self.public.user_context(),
+            send_cq: self.cq(Side::Send).public.pointer(),
+            recv_cq: self.cq(Side::Receive).public.pointer(),
+            srq: self
+                .srq
+                .as_ref()
+                .map_or(std::ptr::null_mut(), |srq| srq.public.pointer()),
+            cap: self.cap,
+            qp_type: self.qp_type,
+            sq_sig_all: self.signal_all.into(),
+        };
+        Ok((attr, init))
+    }
+
+    pub fn attach_multicast(&self, gid: [u8; 16], lid: u16) -> Result<()> {
+        (self
+            .pd
+            .context
+            .kernel
+            .multicast(IB_USER_VERBS_CMD_ATTACH_MCAST, self.handle, gid, lid))
+        .map_err(|error| error.explain(|errno| explain::attach_multicast(self.qp_type, gid, errno)))
+    }
+
+    pub fn detach_multicast(&self, gid: [u8; 16], lid: u16) -> Result<()> {
+        let context = &self.pd.context;
+        (context.unless_removed(context.kernel.multicast(
+            IB_USER_VERBS_CMD_DETACH_MCAST,
+            self.handle,
+            gid,
+            lid,
+        )))
+        .map_err(|error| error.explain(explain::detach_multicast))
+    }
+
+    /// An asynchronous event said that the QP has failed.
+    pub fn saw_fatal_event(&self) {
+        self.health.set_failure_seen(true);
+    }
+
+    pub fn destroy(&self) -> Result<()> {
+        let mut destroyed = locked(&self.control);
+        let events = self.pd.context.destroy(Object::Qp, self.handle)?;
+        *destroyed = true;
+        drop(destroyed);
+        // Before the wait, which may be long: the kernel can give this number to another QP.
+        self.cq(Side::Send).purge(self.qp_num);
+        if !std::ptr::eq(self.cq(Side::Send), self.cq(Side::Receive)) {
+            self.cq(Side::Receive).purge(self.qp_num);
+        }
+        self.leave_cqs();
+        self.public.await_events(events);
+        Ok(())
+    }
+}
+
+impl<D: Driver> fmt::Display for Qp<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} QP {}", names::qp_type(self.qp_type), self.qp_num)
+    }
+}

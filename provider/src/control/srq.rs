@@ -1,0 +1,125 @@
+//! Shared receive queues.
+
+use std::fmt;
+
+use triomphe::Arc;
+
+use super::context::EventFd;
+use super::object::{Public, build};
+use super::pd::Pd;
+use super::poll::interrupted;
+use super::receive::Receiver;
+use crate::abi::libibverbs;
+use crate::abi::sys::*;
+use crate::driver::{Driver, ReceiveRing};
+use crate::error::Result;
+use crate::explain;
+use crate::kernel::{Object, SrqSpec};
+use crate::ring::Lock;
+
+#[repr(C)]
+pub struct Srq<D: Driver> {
+    pub public: Public<libibverbs::Srq>,
+    pub(super) receiver: Lock<Receiver<D>>,
+    pub(super) handle: u32,
+    pd: Arc<Pd<D>>,
+}
+
+impl<D: Driver> Srq<D> {
+    /// Writes the real sizes back into `attr`.
+    pub fn create(
+        pd: &Arc<Pd<D>>,
+        attr: &mut ibv_srq_attr,
+        srq_context: *mut std::ffi::c_void,
+        event_fd: EventFd,
+    ) -> Result<Arc<Self>> {
+        let context = &pd.context;
+        build(|user_handle| {
+            let new = (context.driver.create_srq(&SrqSpec {
+                pd: pd.handle,
+                attr: *attr,
+                user_handle,
+                event_fd,
+            }))
+            .map_err(|error| {
+                error.explain(|errno| explain::srq(context.kernel, attr, !0, errno))
+            })?;
+            (attr.max_wr, attr.max_sge) = (new.capacity, new.max_sge);
+            let srq = ibv_srq {
+                context: context.public(),
+                srq_context,
+                pd: pd.public.pointer(),
+                handle: new.handle,
+                mutex: libc::PTHREAD_MUTEX_INITIALIZER,
+                cond: libc::PTHREAD_COND_INITIALIZER,
+                events_completed: 0,
+            };
+            Ok(Self {
+                public: Public::new(libibverbs::Srq {
+                    srq,
+                    ..Default::default()
+                }),
+                receiver: Lock::new(Receiver::new(Some(new.ring), new.max_sge), pd.sharing()),
+                handle: new.handle,
+                pd: pd.clone(),
+            })
+        })
+    }
+
+    pub fn modify(&self, attr: &mut ibv_srq_attr, attr_mask: u32) -> Result<()> {
+        let unknown = attr_mask & !(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT);
+        require!(
+            unknown == 0,
+            EINVAL,
+            "srq_attr_mask has unknown bits {unknown:#x}"
+        );
+        let (
+            kernel,
+            ibv_srq_attr {
+                max_wr, srq_limit, ..
+            },
+        ) = (self.pd.context.kernel, *attr);
+        let change = ib_uverbs_modify_srq {
+            srq_handle: self.handle,
+            attr_mask,
+            max_wr,
+            srq_limit,
+            ..Default::default()
+        };
+        let result = self
+            .receiver
+            .lock_or_parked(|receiver| Some(receiver.ring.as_mut()?.modify_srq(kernel, change)));
+        let capacity = (result.flatten().unwrap_or_else(|| Err(interrupted())))
+            .map_err(|error| error.explain(|errno| explain::srq(kernel, attr, attr_mask, errno)))?;
+        if attr_mask & IBV_SRQ_MAX_WR != 0 {
+            attr.max_wr = capacity;
+        }
+        Ok(())
+    }
+
+    pub fn query(&self) -> Result<ibv_srq_attr> {
+        let ib_uverbs_query_srq_resp {
+            max_wr,
+            max_sge,
+            srq_limit,
+            ..
+        } = self.pd.context.kernel.query_srq(self.handle)?;
+        Ok(ibv_srq_attr {
+            max_wr,
+            max_sge,
+            srq_limit,
+        })
+    }
+
+    pub fn destroy(&self) -> Result<()> {
+        self.public
+            .await_events(self.pd.context.destroy(Object::Srq, self.handle)?);
+        Ok(())
+    }
+}
+
+impl<D: Driver> fmt::Display for Srq<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "SRQ {}", self.handle)
+    }
+}

@@ -1,0 +1,166 @@
+//! What a driver gives the shared code: its rings, and the kernel calls that carry its own data.
+//!
+//! Each queue comes in two halves. A *ring* is used under the queue's lock. A *watch* is used
+//! without it, from any thread.
+
+use std::ffi::CStr;
+
+use crate::abi::verbs::{Completion, Sge};
+use crate::abi::{Plain, rxe::AddressVector, sys};
+use crate::error::Result;
+use crate::kernel::{CqSpec, Kernel, QpSpec, SrqSpec};
+use crate::request::{Opcodes, Request};
+
+/// One value for each open context. Entry points are compiled once for each driver, so none pays
+/// for another.
+pub trait Driver: Sized + Send + Sync + 'static {
+    const NAME: &CStr;
+    const ID: sys::rdma_driver_id;
+    const ABI_VERSIONS: (u32, u32);
+    const MAX_INLINE: u32;
+    /// Whether a QP's state changes only by `ibv_modify_qp`, apart from failing. An iWARP QP is
+    /// connected by the kernel, and only the doorbell knows whether it can send.
+    const PROGRAM_SETS_STATE: bool;
+    /// What `reg_mr` sends to, and gets from, the kernel's driver.
+    type MrData: Plain + Default;
+
+    type Completions: CompletionRing;
+    type CqWatch: CqWatch;
+    type Sends: SendRing;
+    type Receives: ReceiveRing;
+    type QpWatch: QpWatch;
+
+    fn open(kernel: Kernel) -> Result<Self>;
+
+    /// The operations of a QP of this type, or none if there is no such QP. `device_flags` are
+    /// the device's extended capability flags.
+    fn opcodes(qp_type: sys::ibv_qp_type, device_flags: u64) -> Option<Opcodes>;
+
+    /// What datagram entries need for the address handle that the kernel numbered `number`.
+    fn address(
+        number: u32,
+        _attr: &sys::ib_uverbs_ah_attr,
+        _resolve: impl FnOnce() -> Result<Route>,
+    ) -> Result<Address> {
+        Ok(Address {
+            number,
+            ..Default::default()
+        })
+    }
+
+    /// A failed create leaves nothing behind, in the kernel or here.
+    fn create_cq(&self, spec: &CqSpec) -> Result<NewCq<Self>>;
+    fn create_qp(&self, spec: &QpSpec, attached: Attached<'_, Self>) -> Result<NewQp<Self>>;
+    fn create_srq(&self, spec: &SrqSpec) -> Result<NewSrq<Self>>;
+}
+
+pub struct NewCq<D: Driver> {
+    pub handle: u32,
+    pub capacity: u32,
+    pub ring: D::Completions,
+    pub watch: D::CqWatch,
+}
+
+/// The queues that a new QP is attached to.
+pub struct Attached<'a, D: Driver> {
+    pub send_cq: &'a D::CqWatch,
+    pub recv_cq: &'a D::CqWatch,
+}
+
+pub struct NewQp<D: Driver> {
+    pub handle: u32,
+    pub qp_num: u32,
+    /// What the rings really hold, which is at least what was asked for.
+    pub cap: sys::ib_uverbs_qp_cap,
+    pub sends: D::Sends,
+    /// None for a QP that has no receive queue of its own.
+    pub receives: Option<D::Receives>,
+    pub watch: D::QpWatch,
+}
+
+pub struct NewSrq<D: Driver> {
+    pub handle: u32,
+    pub capacity: u32,
+    pub max_sge: u32,
+    pub ring: D::Receives,
+}
+
+/// Where a datagram goes, as the kernel knows an address handle.
+#[derive(Default)]
+pub struct Address {
+    /// Zero from kernels that number no address handles, and want `vector` in each entry.
+    pub number: u32,
+    pub vector: AddressVector,
+}
+
+/// What the host's tables say about an address handle's two ends.
+pub struct Route {
+    pub source_gid: [u8; 16],
+    pub destination_mac: [u8; 6],
+}
+
+/// Requests arrive validated. Each is begun, given its data and destination in any order, and
+/// finished; the kernel sees none of them before `publish`.
+pub trait SendRing: Send {
+    /// Starts an entry with no data, or starts an unfinished one again. ENOMEM if there is no room.
+    fn begin(&mut self, request: &Request) -> Result<()>;
+    fn set_destination(&mut self, address: &Address, qp_num: u32, qkey: u32);
+    /// `length` is the sum of the parts.
+    fn set_sges(&mut self, sges: &[Sge], length: u32) -> Result<()>;
+    fn set_inline<'a>(&mut self, parts: impl Iterator<Item = &'a [u8]>, length: u32) -> Result<()>;
+    fn finish(&mut self);
+    /// Forgets every entry that is not published.
+    fn discard(&mut self);
+    /// Hands over the finished entries, of which there is at least one. After an error none of
+    /// them will run.
+    fn publish(&mut self) -> Result<Published>;
+}
+
+/// What is left to do for published requests, once the queue's lock is released.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Published {
+    /// The kernel will come to them.
+    Running,
+    /// [`QpWatch::ring_doorbell`] has to be called.
+    NeedDoorbell,
+    /// If the QP has failed, they will stay where they are until [`QpWatch::flush`].
+    MaybeStranded,
+}
+
+pub trait ReceiveRing: Send {
+    /// Publishes one validated receive, and tells whether the ring was empty before. `length` is
+    /// the sum of the parts, or `i32::MAX` if that is less. ENOMEM if there is no room.
+    fn push(&mut self, wr_id: u64, sges: &[Sge], length: u32) -> Result<bool>;
+
+    /// Applies `ibv_modify_srq`, and returns the capacity. After an error the ring still works.
+    fn modify_srq(&mut self, kernel: Kernel, change: sys::ib_uverbs_modify_srq) -> Result<u32>;
+}
+
+pub trait QpWatch: Send + Sync {
+    /// Wakes the kernel. The result is [`Published::Running`] or [`Published::MaybeStranded`];
+    /// after an error the requests will never run.
+    fn ring_doorbell(&self) -> Result<Published>;
+
+    /// Completes the posted requests with flush errors, if the QP has failed. `failure_seen` says
+    /// that there was a sign of it; the result says whether that still stands.
+    fn flush(&self, failure_seen: bool) -> Result<bool>;
+
+    /// Applies `ibv_modify_qp`.
+    fn modify(&self, change: &sys::ib_uverbs_modify_qp) -> Result<()>;
+}
+
+pub trait CompletionRing: Send {
+    /// Removes up to `limit` entries, oldest first, passing each with its position among them.
+    fn take(&mut self, limit: usize, sink: impl FnMut(usize, Completion)) -> Result<usize>;
+    /// Drops the entries of a destroyed QP, and keeps the others in order.
+    fn purge(&mut self, qp_num: u32);
+    /// Returns the new capacity. After an error the ring and its entries are as they were.
+    fn resize(&mut self, entries: u32) -> Result<u32>;
+}
+
+pub trait CqWatch: Send + Sync {
+    /// True only if `take` would find nothing. It is not asked again once a resize was tried.
+    fn is_empty(&self) -> bool;
+    /// Asks for an event at the next completion.
+    fn arm(&self, solicited_only: bool) -> Result<()>;
+}

@@ -1,0 +1,75 @@
+//! Control verbs on completion queues.
+
+use std::ffi::c_int;
+
+use triomphe::OffsetArc;
+
+use super::foreign::{ContextArg, Owned, channel_fd, event_fd, object};
+use super::{check_comp_mask, created, destroyed, poll, status};
+use crate::abi::sys::*;
+use crate::control::cq::{Cq, CqRequest};
+use crate::driver::Driver;
+use crate::error::Result;
+
+fn request<D: Driver>(
+    context: &ContextArg<D>,
+    entries: i64,
+    channel: *mut ibv_comp_channel,
+    vector: u32,
+) -> Result<CqRequest<D>> {
+    let (channel, event_fd) = (channel_fd(context, channel)?, event_fd(context));
+    Ok(CqRequest {
+        entries,
+        vector,
+        channel,
+        wc_flags: 0,
+        flags: 0,
+        domain: None,
+        event_fd,
+    })
+}
+
+pub extern "C" fn create_cq<D: Driver>(
+    context: ContextArg<D>,
+    entries: c_int,
+    channel: *mut ibv_comp_channel,
+    vector: c_int,
+) -> Option<OffsetArc<Cq<D>>> {
+    let result = request(&context, entries.into(), channel, vector as u32)
+        .and_then(|request| Cq::create(&context, request, ibv_cq_ex::default()));
+    created("ibv_create_cq", &**context, result)
+}
+
+pub extern "C" fn create_cq_ex<D: Driver>(
+    context: ContextArg<D>,
+    attr: &ibv_cq_init_attr_ex,
+) -> Option<OffsetArc<Cq<D>>> {
+    let create = || {
+        check_comp_mask(
+            attr.comp_mask,
+            IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD,
+        )?;
+        let mut request = request(&context, attr.cqe.into(), attr.channel, attr.comp_vector)?;
+        request.wc_flags = attr.wc_flags;
+        if attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS != 0 {
+            request.flags = attr.flags;
+        }
+        if attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD != 0 {
+            request.domain = Some(object(&context, attr.parent_domain, "parent_domain")?);
+        }
+        Cq::create(&context, request, poll::extended_calls::<D>())
+    };
+    created("ibv_create_cq_ex", &**context, create())
+}
+
+pub extern "C" fn req_notify_cq<D: Driver>(cq: &Cq<D>, solicited_only: c_int) -> c_int {
+    status("ibv_req_notify_cq", cq, cq.arm(solicited_only != 0))
+}
+
+pub extern "C" fn resize_cq<D: Driver>(cq: &Cq<D>, entries: c_int) -> c_int {
+    status("ibv_resize_cq", cq, cq.resize(entries))
+}
+
+pub extern "C" fn destroy_cq<D: Driver>(cq: Owned<Cq<D>>) -> c_int {
+    destroyed("ibv_destroy_cq", cq, |cq| cq.destroy())
+}

@@ -1,0 +1,120 @@
+//! What sysfs says about a device: its counters and its GIDs.
+
+use std::ffi::CStr;
+use std::net::Ipv6Addr;
+use std::path::PathBuf;
+
+use crate::abi::sys::ibv_ah_attr;
+use crate::error::Errno;
+use crate::library::gid_bytes;
+use crate::log::{self, Level};
+
+/// Empty unless the log is on.
+#[derive(Default)]
+pub struct Device {
+    pub name: String,
+    port: PathBuf,
+    counters_at_open: Vec<(String, u64)>,
+}
+
+impl Device {
+    pub fn new(name: &CStr, sysfs_path: &CStr) -> Self {
+        if !log::enabled(Level::Error) {
+            return Self::default();
+        }
+        let port = PathBuf::from(&*sysfs_path.to_string_lossy()).join("ports/1");
+        let mut device = Self {
+            name: name.to_string_lossy().into(),
+            port,
+            counters_at_open: Vec::new(),
+        };
+        device.counters_at_open = device.counters();
+        device
+    }
+
+    fn read(&self, file: &str) -> Option<String> {
+        Some(
+            std::fs::read_to_string(self.port.join(file))
+                .ok()?
+                .trim()
+                .into(),
+        )
+    }
+
+    fn counters(&self) -> Vec<(String, u64)> {
+        let files = std::fs::read_dir(self.port.join("hw_counters"))
+            .into_iter()
+            .flatten()
+            .flatten();
+        let read = |name: String| {
+            Some((
+                self.read(&format!("hw_counters/{name}"))?.parse().ok()?,
+                name,
+            ))
+        };
+        let mut counters: Vec<_> = files
+            .filter_map(|file| read(file.file_name().into_string().ok()?))
+            .map(|(value, name)| (name, value))
+            .collect();
+        counters.sort();
+        counters
+    }
+
+    /// The counters that have risen since the device was opened, such as `rcvd_rnr_err +7`.
+    pub(super) fn moved_counters(&self) -> Vec<String> {
+        // The kernel serves a reading again until it is this many milliseconds old.
+        let lifespan = self
+            .read("hw_counters/lifespan")
+            .and_then(|text| text.parse::<u64>().ok());
+        std::thread::sleep(std::time::Duration::from_millis(
+            lifespan.map_or(0, |ms| ms.min(20) + 10),
+        ));
+        let pairs = self.counters().into_iter().zip(&self.counters_at_open);
+        pairs
+            .filter(|((_, now), (_, then))| now > then)
+            .map(|((name, now), (_, then))| format!("{name} +{}", now - then))
+            .collect()
+    }
+
+    fn gid(&self, index: u8) -> Option<Ipv6Addr> {
+        self.read(&format!("gids/{index}"))?
+            .parse()
+            .ok()
+            .filter(|gid: &Ipv6Addr| !gid.is_unspecified())
+    }
+
+    fn gids(&self) -> String {
+        let filled = (0..=u8::MAX)
+            .filter_map(|index| Some(format!("{index} is {}", self.gid(index)?.to_canonical())));
+        filled.collect::<Vec<_>>().join(", ")
+    }
+}
+
+pub fn port(field: &str, port: u8) -> Option<String> {
+    (port != 1).then(|| format!("{field} is {port}, and the device has only port 1"))
+}
+
+/// Why the kernel would not take an address, for an address handle or for a QP.
+pub fn address(device: &Device, attr: &ibv_ah_attr, errno: Errno) -> Option<String> {
+    if errno == Errno::EOPNOTSUPP {
+        return None;
+    }
+    if attr.is_global == 0 {
+        return Some("RoCE needs a GRH: set ah_attr.is_global to 1, with grh.dgid and grh.sgid_index (often a program's -g or -x option)".into());
+    }
+    let (index, destination) = (
+        attr.grh.sgid_index,
+        Ipv6Addr::from(gid_bytes(&attr.grh.dgid)).to_canonical(),
+    );
+    let source = device.gid(index).map(|gid| gid.to_canonical());
+    port("ah_attr.port_num", attr.port_num).or_else(|| match source {
+        None => Some(format!("grh.sgid_index {index} is an empty GID entry; {}", device.gids())),
+        Some(_) if destination.is_unspecified() => Some("grh.dgid is all zeros; it must be the peer's GID".into()),
+        Some(source) if source.is_ipv4() != destination.is_ipv4() => Some(format!(
+            "grh.sgid_index {index} is {source} and grh.dgid is {destination}; both must be IPv4 or both IPv6 ({})",
+            device.gids()
+        )),
+        Some(source) => matches!(errno, Errno::ETIMEDOUT | Errno::ENETUNREACH | Errno::EHOSTUNREACH | Errno::ENODATA | Errno::ENODEV)
+            .then(|| format!("grh.dgid {destination} cannot be reached from {source} (grh.sgid_index {index}); try ping, or `ferroce doctor`")),
+    })
+}

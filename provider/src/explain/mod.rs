@@ -1,0 +1,53 @@
+//! Works out why the kernel refused a verb, or what a completion's status means. All of it runs
+//! only when the log is on, after the failure, and changes nothing.
+
+mod completion;
+mod device;
+mod limits;
+mod memory;
+pub mod names;
+mod transition;
+
+use std::net::Ipv6Addr;
+
+pub use completion::status;
+pub use device::{Device, address, port};
+pub use limits::{create_cq, create_qp, resize_cq, srq};
+pub use memory::reg_mr;
+pub use transition::modify_qp;
+
+use crate::abi::sys::{IBV_QPT_UD, ibv_qp_type};
+use crate::error::Errno;
+use crate::kernel::Object;
+
+pub fn destroy(object: Object, errno: Errno) -> Option<String> {
+    let cause = match (object, errno) {
+        (Object::Pd, Errno::EBUSY) => {
+            "a QP, SRQ, MR, window or AH still uses it; destroy those first"
+        }
+        (Object::Cq | Object::Srq, Errno::EBUSY) => "a QP still uses it; destroy the QP first",
+        (Object::Qp, Errno::EBUSY) => "it is still attached to a multicast group; detach it first",
+        (Object::Mr, Errno::EBUSY | Errno::EINVAL) => {
+            "a memory window is still bound to it; unbind that first"
+        }
+        (_, Errno::ENOENT) => {
+            "the kernel has no such object; was it destroyed through another import?"
+        }
+        _ => return None,
+    };
+    Some(cause.into())
+}
+
+pub fn attach_multicast(qp_type: ibv_qp_type, gid: [u8; 16], errno: Errno) -> Option<String> {
+    (errno == Errno::EINVAL).then(|| match qp_type {
+        IBV_QPT_UD => format!(
+            "{} must be a multicast GID, and the QP past RESET",
+            Ipv6Addr::from(gid)
+        ),
+        _ => "only a UD QP can join a multicast group".into(),
+    })
+}
+
+pub fn detach_multicast(errno: Errno) -> Option<String> {
+    (errno == Errno::EINVAL).then(|| "the QP is not attached to this GID and LID".into())
+}

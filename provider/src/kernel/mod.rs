@@ -1,0 +1,28 @@
+//! Every system call that the drivers and control verbs make. Commands go by ioctl, whose format
+//! is stable, and not through libibverbs' helpers, whose signatures change without notice.
+
+mod command;
+mod device;
+mod memory;
+mod queues;
+mod system;
+
+use std::os::fd::RawFd;
+
+pub use device::{Object, Undo};
+pub use memory::Region;
+pub use queues::{CqSpec, QpSpec, SrqSpec};
+pub use system::{can_map, locked_memory_limit, now, read_own_memory, release};
+
+/// An open uverbs device. libibverbs owns the descriptor, and closes it with the context.
+#[derive(Clone, Copy)]
+pub struct Kernel {
+    fd: RawFd,
+    driver_id: u32,
+}
+
+impl Kernel {
+    pub fn new(fd: RawFd, driver_id: u32) -> Self {
+        Self { fd, driver_id }
+    }
+}

@@ -1,0 +1,86 @@
+//! The system calls that are not uverbs commands.
+
+use std::io::{self, IoSliceMut};
+
+use memmap2::MmapOptions;
+use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::time::{ClockId, clock_gettime};
+
+use super::Kernel;
+use crate::error::{Errno, Error, Result};
+use crate::ring::Mapping;
+
+impl Kernel {
+    /// Maps the ring that the driver offers at `offset`.
+    pub fn map<const HEAD: usize>(self, offset: u64, length: usize) -> Result<Mapping<HEAD>> {
+        let memory = MmapOptions::new()
+            .offset(offset)
+            .len(length)
+            .map_raw(self.fd);
+        Mapping::new(memory.map_err(|error| mapping_error(&error, length))?)
+    }
+}
+
+/// Finds out, by trying, whether the process may have one more mapping of this length.
+pub fn can_map(length: usize) -> Result<()> {
+    let trial = MmapOptions::new().len(length).no_reserve_swap().map_anon();
+    trial
+        .map(drop)
+        .map_err(|error| mapping_error(&error, length))
+}
+
+fn mapping_error(error: &io::Error, length: usize) -> Error {
+    Error::new(
+        error.raw_os_error().map_or(Errno::EINVAL, Errno::from_raw),
+        || {
+            format!(
+                "cannot map a ring of {length} bytes; see `ulimit -v` and `sysctl vm.max_map_count`"
+            )
+        },
+    )
+}
+
+/// The running kernel's major and minor version, or zeros if it does not say.
+pub fn release() -> (u32, u32) {
+    let name = nix::sys::utsname::uname();
+    let release = name
+        .as_ref()
+        .ok()
+        .and_then(|name| name.release().to_str())
+        .unwrap_or_default();
+    let mut numbers = release
+        .split(|c: char| !c.is_ascii_digit())
+        .map(|n| n.parse().unwrap_or(0));
+    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
+}
+
+/// A clock's reading in nanoseconds.
+pub fn now(clock: ClockId) -> u64 {
+    clock_gettime(clock).map_or(0, |time| std::time::Duration::from(time).as_nanos() as u64)
+}
+
+/// None if there is no limit.
+pub fn locked_memory_limit() -> Option<u64> {
+    let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;
+    (limit != libc::RLIM_INFINITY).then_some(limit)
+}
+
+/// Reads memory that may no longer be mapped, which is then an error and not a crash.
+pub fn read_own_memory(address: u64, buffer: &mut [u8]) -> Result<()> {
+    let source = RemoteIoVec {
+        base: address as usize,
+        len: buffer.len(),
+    };
+    let read = process_vm_readv(
+        nix::unistd::Pid::this(),
+        &mut [IoSliceMut::new(buffer)],
+        &[source],
+    );
+    require!(
+        read == Ok(source.len),
+        EINVAL,
+        "cannot read the buffer at {address:#x}"
+    );
+    Ok(())
+}

@@ -1,0 +1,261 @@
+//! The running libibverbs: the few private functions that we take from it, and its layout.
+#![allow(unsafe_code)]
+
+mod ops;
+mod probe;
+
+use std::ffi::{CStr, CString, c_int, c_void};
+use std::fmt;
+use std::sync::OnceLock;
+
+pub use ops::Ops;
+pub use probe::Layout;
+
+use crate::abi::libibverbs::{Device, DeviceOps, PRIVATE_ABIS};
+use crate::abi::sys::{ibv_ah_attr, ibv_context, ibv_gid};
+use crate::driver::Route;
+use crate::error::{Errno, Result};
+
+static LIBRARY: OnceLock<Library> = OnceLock::new();
+
+/// A `dlopen` handle that is never closed: libibverbs keeps pointers into us, and we into it.
+#[derive(Clone, Copy)]
+struct Handle(usize);
+
+impl Handle {
+    /// # Safety
+    ///
+    /// `T` is a pointer type that fits the symbol.
+    unsafe fn symbol<T>(self, name: &CStr) -> Result<T> {
+        const { assert!(size_of::<T>() == size_of::<*mut c_void>()) };
+        // SAFETY: the handle is open and the name is a C string.
+        let address = unsafe { libc::dlsym(self.0 as *mut c_void, name.as_ptr()) };
+        require!(
+            !address.is_null(),
+            ENOSYS,
+            "libibverbs has no {}",
+            name.to_string_lossy()
+        );
+        // SAFETY: the caller's promise.
+        Ok(unsafe { std::mem::transmute_copy(&address) })
+    }
+}
+
+/// These have kept their signatures since rdma-core 28.
+struct Calls {
+    init_and_alloc_context:
+        unsafe extern "C" fn(*mut Device, c_int, usize, usize, u32) -> *mut c_void,
+    set_ops: unsafe extern "C" fn(*mut c_void, *const ops::Table),
+    uninit_context: unsafe extern "C" fn(*mut c_void),
+}
+
+pub struct Library {
+    handle: Handle,
+    calls: Calls,
+    register_driver: unsafe extern "C" fn(*const DeviceOps),
+    allow_disassociate_destroy: bool,
+    private_abi: u32,
+    pub layout: Layout,
+}
+
+impl Library {
+    /// Finds the library that loaded us, and confirms its layout.
+    pub fn find() -> Result<&'static Self> {
+        // By name, since programs such as UCX and Python load it outside the global scope.
+        // SAFETY: with RTLD_NOLOAD this only looks up a library that is loaded already.
+        let handle = unsafe {
+            libc::dlopen(
+                c"libibverbs.so.1".as_ptr(),
+                libc::RTLD_LAZY | libc::RTLD_NOLOAD,
+            )
+        };
+        require!(!handle.is_null(), ENOENT, "libibverbs.so.1 is not loaded");
+        let handle = Handle(handle as usize);
+
+        let registration = PRIVATE_ABIS.into_iter().find_map(|abi| {
+            let name = CString::new(format!("verbs_register_driver_{abi}")).ok()?;
+            // SAFETY: the signature is the same in every private ABI that we know.
+            Some((abi, unsafe { handle.symbol(&name) }.ok()?))
+        });
+        let (private_abi, register_driver) = registration.ok_or_else(|| {
+            error!(
+                ENOSYS,
+                "the private ABI of libibverbs is none of {PRIVATE_ABIS:?}; upgrade ferroce"
+            )
+        })?;
+        // SAFETY: the types are those of the private ABI just found. The flag is set before any
+        // provider is loaded, and never again.
+        let (calls, allow_disassociate_destroy) = unsafe {
+            let calls = Calls {
+                init_and_alloc_context: handle.symbol(c"_verbs_init_and_alloc_context")?,
+                set_ops: handle.symbol(c"verbs_set_ops")?,
+                uninit_context: handle.symbol(c"verbs_uninit_context")?,
+            };
+            (
+                calls,
+                *handle.symbol::<*const bool>(c"verbs_allow_disassociate_destroy")?,
+            )
+        };
+        let layout = probe::layout(handle, &calls)?;
+        Ok(LIBRARY.get_or_init(|| Self {
+            handle,
+            calls,
+            register_driver,
+            allow_disassociate_destroy,
+            private_abi,
+            layout,
+        }))
+    }
+
+    /// Some once a driver is registered, and so in every call from libibverbs.
+    pub fn get() -> Option<&'static Self> {
+        LIBRARY.get()
+    }
+
+    pub fn register(&self, ops: &'static DeviceOps) {
+        // SAFETY: the table lives for ever, as the library expects.
+        unsafe { (self.register_driver)(ops) };
+    }
+
+    pub fn allows_destroy_after_removal(&self) -> bool {
+        self.allow_disassociate_destroy
+    }
+
+    /// rdma-core 49 added `active_speed_ex`, but nothing tells 48 from 49. Left at zero, it tells
+    /// programs to use `active_speed`.
+    pub fn has_active_speed_ex(&self) -> bool {
+        self.private_abi > 34
+    }
+
+    /// Makes a context that has `ops`, and `extra` zeroed bytes after its `ibv_context`. It owns
+    /// `fd` from here on, and closes it on failure.
+    ///
+    /// # Safety
+    ///
+    /// `device` came from libibverbs, and each of `ops` has the signature that its name calls for.
+    pub unsafe fn new_context(
+        &self,
+        device: *mut Device,
+        fd: c_int,
+        driver_id: u32,
+        extra: usize,
+        ops: &Ops<*const ()>,
+    ) -> Result<*mut ibv_context> {
+        let size = self.layout.context_offset + size_of::<ibv_context>() + extra;
+        // SAFETY: the block is large enough for the layout that was confirmed.
+        unsafe {
+            let block = (self.calls.init_and_alloc_context)(device, fd, size, 0, driver_id);
+            require!(
+                !block.is_null(),
+                ENOMEM,
+                "libibverbs could not allocate a context"
+            );
+            (self.calls.set_ops)(block, &ops.table(&self.layout.ops));
+            Ok(block.byte_add(self.layout.context_offset).cast())
+        }
+    }
+
+    /// The `verbs_context` that holds `context`.
+    pub fn enclosing(&self, context: *mut ibv_context) -> *mut c_void {
+        context.wrapping_byte_sub(self.layout.context_offset).cast()
+    }
+
+    /// Closes the context's descriptors and frees it.
+    ///
+    /// # Safety
+    ///
+    /// `context` came from `new_context`, and is not used again.
+    pub unsafe fn free_context(&self, context: *mut ibv_context) {
+        let block = self.enclosing(context);
+        // SAFETY: the library allocated the block with `calloc`, and leaves freeing it to us.
+        unsafe {
+            (self.calls.uninit_context)(block);
+            libc::free(block);
+        }
+    }
+
+    /// Opens the device once more, to learn what the kernel tells only at an open.
+    ///
+    /// # Safety
+    ///
+    /// `device` came from libibverbs.
+    pub unsafe fn count_completion_vectors(&self, device: *mut Device) -> Result<c_int> {
+        // SAFETY: public functions, called as documented.
+        unsafe {
+            let open: unsafe extern "C" fn(*mut Device) -> *mut ibv_context =
+                self.handle.symbol(c"ibv_open_device")?;
+            let close: unsafe extern "C" fn(*mut ibv_context) -> c_int =
+                self.handle.symbol(c"ibv_close_device")?;
+            let context = open(device);
+            let vectors = context.as_ref().ok_or_else(Errno::last)?.num_comp_vectors;
+            close(context);
+            Ok(vectors)
+        }
+    }
+
+    /// Looks up an address handle's source GID and its next hop. `context` is open.
+    pub fn resolve(&self, context: *mut ibv_context, attr: &ibv_ah_attr) -> Result<Route> {
+        type QueryGid = unsafe extern "C" fn(*mut ibv_context, u8, c_int, *mut [u8; 16]) -> c_int;
+        type ResolveMac = unsafe extern "C" fn(
+            *mut ibv_context,
+            *mut ibv_ah_attr,
+            *mut [u8; 6],
+            *mut u16,
+        ) -> c_int;
+        let (mut attr, mut source, mut destination_mac) = (*attr, ibv_gid::default(), [0; 6]);
+        // SAFETY: public functions, called as documented with buffers of their types.
+        let found = unsafe {
+            let query_gid: QueryGid = self.handle.symbol(c"ibv_query_gid")?;
+            let resolve_mac: ResolveMac = self.handle.symbol(c"ibv_resolve_eth_l2_from_gid")?;
+            query_gid(
+                context,
+                attr.port_num,
+                attr.grh.sgid_index.into(),
+                (&raw mut source).cast(),
+            ) == 0
+                && resolve_mac(
+                    context,
+                    &mut attr,
+                    &mut destination_mac,
+                    std::ptr::null_mut(),
+                ) == 0
+        };
+        require!(
+            found,
+            EHOSTUNREACH,
+            "no route or neighbour entry leads to the destination GID"
+        );
+        Ok(Route {
+            source_gid: gid_bytes(&source),
+            destination_mac,
+        })
+    }
+
+    fn path(&self) -> Option<std::path::PathBuf> {
+        // SAFETY: `Dl_info` is four pointers, and `dladdr` fills it with the loader's own strings.
+        let name = unsafe {
+            let mut info: libc::Dl_info = std::mem::zeroed();
+            (libc::dladdr(self.register_driver as *const c_void, &mut info) != 0)
+                .then(|| CStr::from_ptr(info.dli_fname))?
+        };
+        std::fs::canonicalize(&*name.to_string_lossy()).ok()
+    }
+}
+
+pub fn gid_bytes(gid: &ibv_gid) -> [u8; 16] {
+    // SAFETY: both members of the union are sixteen plain bytes.
+    unsafe { gid.raw }
+}
+
+impl fmt::Display for Library {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let path = self.path().unwrap_or_default();
+        write!(
+            f,
+            "{}, private ABI {}, {}",
+            path.display(),
+            self.private_abi,
+            self.layout
+        )
+    }
+}

@@ -1,0 +1,207 @@
+//! Access to mapped rings. The other side may write at any time, so every access is atomic and
+//! no `&mut` to the memory ever exists.
+#![allow(unsafe_code)]
+
+use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+
+use memmap2::MmapRaw;
+use triomphe::Arc;
+
+use crate::abi::Plain;
+use crate::error::Result;
+
+const WORD: usize = size_of::<u64>();
+
+/// A mapping that is at least `HEAD` bytes long. It is unmapped when its last clone is dropped.
+#[derive(Clone)]
+pub struct Mapping<const HEAD: usize = 0> {
+    start: *const u8,
+    memory: Arc<MmapRaw>,
+}
+
+// SAFETY: `start` points into `memory`, which is `Send`, and is used for atomic accesses only.
+unsafe impl<const HEAD: usize> Send for Mapping<HEAD> {}
+// SAFETY: as for `Send`.
+unsafe impl<const HEAD: usize> Sync for Mapping<HEAD> {}
+
+impl<const HEAD: usize> Mapping<HEAD> {
+    pub fn new(memory: MmapRaw) -> Result<Self> {
+        require!(
+            memory.len() >= HEAD,
+            EPROTO,
+            "the kernel's ring is smaller than its header"
+        );
+        Ok(Self {
+            start: memory.as_ptr(),
+            memory: Arc::try_new(memory)?,
+        })
+    }
+
+    #[inline(always)]
+    pub fn header<const OFFSET: usize>(&self) -> &AtomicU32 {
+        const { assert!(OFFSET.is_multiple_of(4) && OFFSET + 4 <= HEAD) };
+        // SAFETY: aligned, and within the length that `new` checked.
+        unsafe { &*self.start.add(OFFSET).cast() }
+    }
+
+    /// The word at an offset that is known only at run time.
+    pub fn word_at(&self, offset: usize) -> Option<&AtomicU32> {
+        let inside = offset.is_multiple_of(4) && offset < self.memory.len() / 4 * 4;
+        // SAFETY: aligned and inside the mapping.
+        inside.then(|| unsafe { &*self.start.add(offset).cast() })
+    }
+}
+
+/// A power-of-two number of entries after a mapping's header, each at least `MIN` bytes long.
+#[derive(Clone)]
+pub struct Slots<const HEAD: usize, const MIN: usize> {
+    pub mapping: Mapping<HEAD>,
+    mask: u32,
+    stride: u32,
+}
+
+impl<const HEAD: usize, const MIN: usize> Slots<HEAD, MIN> {
+    /// Checks the shape that the kernel gave against the mapping, once.
+    pub fn new(mapping: Mapping<HEAD>, count: u32, stride: u32) -> Result<Self> {
+        const { assert!(HEAD.is_multiple_of(WORD) && MIN.is_multiple_of(WORD)) };
+        let (size, length) = (stride as usize, mapping.memory.len());
+        require!(
+            count.is_power_of_two()
+                && size >= MIN
+                && size.is_multiple_of(WORD)
+                && count as usize * size <= length - HEAD,
+            EPROTO,
+            "the kernel's ring of {count} entries of {size} bytes does not fit its {length} bytes"
+        );
+        Ok(Self {
+            mapping,
+            mask: count - 1,
+            stride,
+        })
+    }
+
+    /// One less than the number of entries.
+    #[inline(always)]
+    pub fn mask(&self) -> u32 {
+        self.mask
+    }
+
+    pub fn stride(&self) -> usize {
+        self.stride as usize
+    }
+
+    /// Any index is valid: it is taken modulo the number of entries.
+    #[inline(always)]
+    pub fn slot(&self, index: u32) -> Slot<'_, MIN> {
+        let offset = HEAD + (index & self.mask) as usize * self.stride();
+        // SAFETY: `new` checked that all `mask + 1` entries are aligned and inside the mapping.
+        Slot(unsafe {
+            std::slice::from_raw_parts(self.mapping.start.add(offset).cast(), self.stride() / WORD)
+        })
+    }
+}
+
+/// One entry of at least `MIN` bytes. Offsets are in bytes, and are checked when compiling.
+#[derive(Clone, Copy)]
+pub struct Slot<'a, const MIN: usize>(&'a [AtomicU64]);
+
+impl<'a, const MIN: usize> Slot<'a, MIN> {
+    /// The words from `OFFSET` to the end of the entry.
+    #[inline(always)]
+    fn tail<const OFFSET: usize>(self) -> &'a [AtomicU64] {
+        const { assert!(OFFSET.is_multiple_of(WORD) && OFFSET <= MIN) };
+        // SAFETY: `Slots::new` checked the size. Knowing it, the compiler drops the bounds checks.
+        unsafe { std::hint::assert_unchecked(self.0.len() >= MIN / WORD) };
+        &self.0[OFFSET / WORD..]
+    }
+
+    #[inline(always)]
+    pub fn word<const OFFSET: usize>(self) -> &'a AtomicU64 {
+        const { assert!(OFFSET < MIN) };
+        &self.tail::<OFFSET>()[0]
+    }
+
+    #[inline(always)]
+    pub fn write<const OFFSET: usize, T: Plain>(self, value: T) {
+        const { assert!(OFFSET + size_of::<T>() <= MIN) };
+        store(self.tail::<OFFSET>(), &value);
+    }
+
+    #[inline(always)]
+    pub fn read<const OFFSET: usize, T: Plain>(self) -> T {
+        const { assert!(OFFSET + size_of::<T>() <= MIN && size_of::<T>().is_multiple_of(WORD)) };
+        let mut value = MaybeUninit::<T>::uninit();
+        let words = value.as_mut_ptr().cast::<u64>();
+        for (index, word) in self.tail::<OFFSET>()[..size_of::<T>() / WORD]
+            .iter()
+            .enumerate()
+        {
+            // SAFETY: `index` counts the words of `value`.
+            unsafe { words.add(index).write_unaligned(word.load(Relaxed)) };
+        }
+        // SAFETY: every word was written, and any bytes are a valid `Plain` value.
+        unsafe { value.assume_init() }
+    }
+
+    /// Writes as many items as fit. Callers check the count against the queue's limits.
+    #[inline(always)]
+    pub fn write_list<const OFFSET: usize, T: Plain>(self, items: impl Iterator<Item = T>) {
+        for (words, item) in self
+            .tail::<OFFSET>()
+            .chunks_exact(size_of::<T>() / WORD)
+            .zip(items)
+        {
+            store(words, &item);
+        }
+    }
+
+    /// Writes the parts end to end, stopping at the first that does not fit.
+    #[inline(always)]
+    pub fn write_bytes<'b, const OFFSET: usize>(self, parts: impl Iterator<Item = &'b [u8]>) {
+        let words = self.tail::<OFFSET>();
+        let (mut next, mut room) = (words.as_ptr().cast::<u8>().cast_mut(), size_of_val(words));
+        for part in parts {
+            let Some(rest) = room.checked_sub(part.len()) else {
+                return;
+            };
+            // SAFETY: the part fits, atomics may be written through a shared reference, and the
+            // other side does not read the entry until it is published.
+            unsafe {
+                next.copy_from(part.as_ptr(), part.len());
+                next = next.add(part.len());
+            }
+            room = rest;
+        }
+    }
+
+    pub fn copy_from(self, other: Self) {
+        for (to, from) in self.0.iter().zip(other.0) {
+            to.store(from.load(Relaxed), Relaxed);
+        }
+    }
+}
+
+#[inline(always)]
+fn store<T: Plain>(words: &[AtomicU64], value: &T) {
+    const { assert!(size_of::<T>().is_multiple_of(WORD)) };
+    let source = std::ptr::from_ref(value).cast::<u64>();
+    for (index, word) in words.iter().take(size_of::<T>() / WORD).enumerate() {
+        // SAFETY: `index` counts the words of `value`, which has no padding.
+        word.store(unsafe { source.add(index).read_unaligned() }, Relaxed);
+    }
+}
+
+#[inline(always)]
+pub fn to_word<T: Plain>(value: T) -> u64 {
+    const { assert!(size_of::<T>() == WORD) };
+    // SAFETY: the sizes are equal, and `Plain` has no padding.
+    unsafe { std::mem::transmute_copy(&value) }
+}
+
+#[inline(always)]
+pub fn from_word<T: Plain>(word: u64) -> T {
+    const { assert!(size_of::<T>() == WORD) };
+    // SAFETY: the sizes are equal, and any bytes are a valid `Plain` value.
+    unsafe { std::mem::transmute_copy(&word) }
+}

@@ -1,0 +1,74 @@
+//! When a send needs the doorbell, a system call that costs some thirty times the rest of a post.
+
+use super::send::SendQueue;
+use crate::abi::rxe::{STATE_PENDING, send::PROGRESS};
+use crate::ring::from_word;
+use crate::ring::order::{Ownership, after_publishing};
+
+/// How the kernel's requester, which works through the send queue, behaves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Requester {
+    /// Before Linux 6.1: as `Unproven`, and it leaves a failed QP's new entries where they are.
+    IgnoresFailedQps,
+    /// The argument in [`Requester::will_reach`] does not hold, or was not checked.
+    Unproven,
+    /// From Linux 6.12 on: one work item, which the doorbell only schedules.
+    Worker,
+}
+
+impl Requester {
+    /// Going by the version is safe with backports too: an older number only costs doorbells.
+    pub fn of(release: (u32, u32)) -> Self {
+        let unlock_then_lock_is_a_fence =
+            cfg!(any(target_arch = "x86_64", target_arch = "aarch64"));
+        if release >= (6, 12) && unlock_then_lock_is_a_fence {
+            Self::Worker
+        } else if release >= (6, 1) {
+            Self::Unproven
+        } else {
+            Self::IgnoresFailedQps
+        }
+    }
+
+    /// Whether the kernel is bound to reach the entries just published, `first` up to `end`,
+    /// without a doorbell. It is, if it has yet to finish with the entry before them.
+    ///
+    /// The argument is for `rxe_req.c`, `rxe_comp.c` and `rxe_task.c` of Linux 6.12 and 7.2, which
+    /// agree on all of it. Call the earlier entry P. Either P's poster rings, now or once it has
+    /// released the lock, or it found the same of the entry before P; so a run of `rxe_sender` is
+    /// owed to P. We store the producer index, fence, and load P's state and the consumer index.
+    ///
+    /// - **Running.** When the requester finishes with P it stores a state of `pending` or later
+    ///   and returns 0, so `do_task` calls it again. That call takes `state_lock` before
+    ///   `__req_next_wqe` loads the producer index, and an unlock followed by a lock is a full
+    ///   barrier on x86-64 and aarch64. If we did not see its store, it sees ours.
+    /// - **Waiting at P** for a fence, a read or atomic credit, the PSN window or socket buffers.
+    ///   A doorbell would only run into the same wait. What ends it (`do_complete`, `complete_ack`,
+    ///   an acknowledgement, the buffer's destructor) runs the requester again: the first case.
+    /// - **Retries and RNR waits.** `req_retry` sets entries back to `posted`, from inside the
+    ///   requester, which then sends them again: the first case. During an RNR wait the requester
+    ///   goes on with new entries, so P is `pending` and we ring; the timer schedules the retry.
+    /// - **A drained send queue.** In SQD the requester stops, and going back to RTS does not
+    ///   restart it. So `Watch::modify` rings after every move to RTS with entries waiting.
+    /// - **The move to ERR** schedules the worker. `flush_send_queue` leaves states as they are
+    ///   and advances the consumer index, which is why we also require P to be in the ring. It may
+    ///   miss our store. But the requester, which runs first in each pass, fails any entry it
+    ///   finds and calls `rxe_qp_error`, which arms the task for one more pass under its lock; and
+    ///   an entry that it did not find has a doorbell owed to it. That later pass sees our store.
+    /// - **RESET** empties the ring, so P is not in it and we ring.
+    ///
+    /// Linux 5.10 and 6.1 run the requester inside the doorbell and the completer apart from it,
+    /// with no lock around the wait flags that they share, and roll an entry's state back when
+    /// sending fails. There a later doorbell may be all that restarts the queue: always ring.
+    #[inline(always)]
+    pub fn will_reach(self, queue: &SendQueue, first: u32, end: u32) -> bool {
+        self == Self::Worker
+            && after_publishing(|| {
+                let previous = queue.slot(first.wrapping_sub(1));
+                let [_, state] =
+                    from_word::<[u32; 2]>(Ownership(previous.word::<PROGRESS>()).get());
+                let waiting = queue.distance(queue.outgoing().1.get(), end);
+                state < STATE_PENDING && waiting > queue.distance(first, end)
+            })
+    }
+}

@@ -1,0 +1,152 @@
+//! The driver for Soft-RoCE: the rings of `rdma_rxe`, and its driver data.
+
+mod address;
+pub mod completion;
+pub mod doorbell;
+pub mod queue;
+pub mod receive;
+pub mod send;
+pub mod watch;
+
+use std::ffi::CStr;
+
+use self::completion::{Completions, CompletionsWatch};
+use self::doorbell::Requester;
+use self::queue::Queue;
+use self::receive::Receives;
+use self::send::Sends;
+use self::watch::Watch;
+use crate::abi::rxe::{self, MapInfo, SrqResponse};
+use crate::abi::sys::*;
+use crate::abi::verbs::{self, WR_ATOMIC_WRITE, WR_FLUSH};
+use crate::driver::{Address, Attached, Driver, NewCq, NewQp, NewSrq, Route};
+use crate::error::Result;
+use crate::kernel::{self, CqSpec, Kernel, QpSpec, SrqSpec};
+use crate::request::Opcodes;
+
+pub struct Rxe {
+    kernel: Kernel,
+    requester: Requester,
+}
+
+impl Driver for Rxe {
+    const NAME: &CStr = c"ferroce-rxe";
+    const ID: rdma_driver_id = RDMA_DRIVER_RXE;
+    const ABI_VERSIONS: (u32, u32) = rxe::ABI_VERSIONS;
+    const MAX_INLINE: u32 = rxe::MAX_INLINE;
+    const PROGRAM_SETS_STATE: bool = true;
+    type MrData = ();
+
+    type Completions = Completions;
+    type CqWatch = CompletionsWatch;
+    type Sends = Sends;
+    type Receives = Receives;
+    type QpWatch = Watch;
+
+    fn open(kernel: Kernel) -> Result<Self> {
+        Ok(Self {
+            kernel,
+            requester: Requester::of(kernel::release()),
+        })
+    }
+
+    fn opcodes(qp_type: ibv_qp_type, device_flags: u64) -> Option<Opcodes> {
+        let given = |flag: u64, opcode| match device_flags & flag {
+            0 => Opcodes::of(&[]),
+            _ => Opcodes::of(&[opcode]),
+        };
+        let connected = Opcodes::SENDS
+            .and(Opcodes::WRITES)
+            .and(given(IBV_DEVICE_MEM_WINDOW.into(), IBV_WR_BIND_MW));
+        match qp_type {
+            IBV_QPT_UD => Some(Opcodes::SENDS),
+            // The kernel fails these two on UC, but programs ask for them when they create the QP.
+            IBV_QPT_UC => {
+                Some(connected.and(Opcodes::of(&[IBV_WR_SEND_WITH_INV, IBV_WR_LOCAL_INV])))
+            }
+            IBV_QPT_RC => Some(
+                Opcodes::of(&[IBV_WR_RDMA_READ, IBV_WR_SEND_WITH_INV, IBV_WR_LOCAL_INV])
+                    .and(connected)
+                    .and(Opcodes::ATOMICS)
+                    .and(given(verbs::DEVICE_FLUSH, WR_FLUSH))
+                    .and(given(verbs::DEVICE_ATOMIC_WRITE, WR_ATOMIC_WRITE)),
+            ),
+            _ => None,
+        }
+    }
+
+    fn address(
+        number: u32,
+        attr: &ib_uverbs_ah_attr,
+        resolve: impl FnOnce() -> Result<Route>,
+    ) -> Result<Address> {
+        let vector = if number == 0 {
+            address::vector(attr, resolve()?)
+        } else {
+            Default::default()
+        };
+        Ok(Address { number, vector })
+    }
+
+    fn create_cq(&self, spec: &CqSpec) -> Result<NewCq<Self>> {
+        let (cq, info) = self.kernel.create_cq::<MapInfo>(spec)?;
+        let queue = Queue::map(self.kernel, info)?;
+        let (handle, capacity) = (cq.keep(), queue.capacity());
+        let (ring, watch) = Completions::new(self.kernel, handle, queue);
+        Ok(NewCq {
+            handle,
+            capacity,
+            ring,
+            watch,
+        })
+    }
+
+    fn create_qp(&self, spec: &QpSpec, _: Attached<'_, Self>) -> Result<NewQp<Self>> {
+        let (qp, qp_num, mut cap, [rq, sq]) = self.kernel.create_qp::<[MapInfo; 2]>(spec)?;
+        let sends = Queue::map(self.kernel, sq)?;
+        let receives = spec
+            .srq
+            .is_none()
+            .then(|| Queue::map(self.kernel, rq))
+            .transpose()?;
+        // Linux 6.1 rounds the depths up without saying so.
+        cap.max_send_wr = sends.capacity();
+        cap.max_recv_wr = receives.as_ref().map_or(0, Queue::capacity);
+        sends.check_room(cap.max_inline_data.max(cap.max_send_sge.saturating_mul(16)))?;
+        if let Some(receives) = &receives {
+            receives.check_room(cap.max_recv_sge.saturating_mul(16))?;
+        }
+        let handle = qp.keep();
+        let watch = Watch::new(
+            self.kernel,
+            handle,
+            self.requester,
+            sends.clone(),
+            receives.clone(),
+        );
+        let (sends, receives) = (
+            Sends::new(sends, self.requester),
+            receives.map(Receives::new),
+        );
+        Ok(NewQp {
+            handle,
+            qp_num,
+            cap,
+            sends,
+            receives,
+            watch,
+        })
+    }
+
+    fn create_srq(&self, spec: &SrqSpec) -> Result<NewSrq<Self>> {
+        let (srq, max_sge, response) = self.kernel.create_srq::<SrqResponse>(spec)?;
+        let queue = Queue::map(self.kernel, response.mi)?;
+        queue.check_room(max_sge.saturating_mul(16))?;
+        Ok(NewSrq {
+            handle: srq.keep(),
+            capacity: queue.capacity(),
+            max_sge,
+            ring: Receives::new(queue),
+        })
+    }
+}

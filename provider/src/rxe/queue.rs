@@ -1,0 +1,136 @@
+//! The ring that `rdma_rxe` uses for every queue: a header with two indices, then the entries.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::abi::rxe::{MapInfo, queue::*};
+use crate::error::Result;
+use crate::kernel::{self, Kernel};
+use crate::ring::order::{Ours, Theirs};
+use crate::ring::{Mapping, Slot, Slots};
+
+/// Entries have `FIXED` bytes before their data, if they have any.
+#[derive(Clone)]
+pub struct Queue<const FIXED: usize>(Slots<DATA, FIXED>);
+
+impl<const FIXED: usize> Queue<FIXED> {
+    pub fn map(kernel: Kernel, info: MapInfo) -> Result<Self> {
+        Self::new(kernel.map(info.offset, info.size as usize)?)
+    }
+
+    pub fn new(mapping: Mapping<DATA>) -> Result<Self> {
+        let count = mapping.header::<INDEX_MASK>().load(Relaxed).wrapping_add(1);
+        let stride = 1_u32.checked_shl(mapping.header::<LOG2_ELEM_SIZE>().load(Relaxed));
+        Slots::new(mapping, count, stride.unwrap_or(0)).map(Self)
+    }
+
+    /// Makes sure that the limits the kernel reported fit the entries it made.
+    pub fn check_room(&self, data: u32) -> Result<()> {
+        require!(
+            FIXED + data as usize <= self.0.stride(),
+            EPROTO,
+            "the kernel's entries are too small"
+        );
+        Ok(())
+    }
+
+    /// One slot stays unused, so that a full ring differs from an empty one.
+    #[inline(always)]
+    pub fn capacity(&self) -> u32 {
+        self.0.mask()
+    }
+
+    #[inline(always)]
+    pub fn wrap(&self, index: u32) -> u32 {
+        index & self.0.mask()
+    }
+
+    #[inline(always)]
+    pub fn distance(&self, from: u32, to: u32) -> u32 {
+        self.wrap(to.wrapping_sub(from))
+    }
+
+    #[inline(always)]
+    pub fn slot(&self, index: u32) -> Slot<'_, FIXED> {
+        self.0.slot(index)
+    }
+
+    /// The producer and consumer indices of a ring that we fill.
+    #[inline(always)]
+    pub fn outgoing(&self) -> (Ours<'_>, Theirs<'_>) {
+        (
+            Ours(self.0.mapping.header::<PRODUCER>()),
+            Theirs(self.0.mapping.header::<CONSUMER>()),
+        )
+    }
+
+    /// The producer and consumer indices of a ring that the kernel fills.
+    #[inline(always)]
+    pub fn incoming(&self) -> (Theirs<'_>, Ours<'_>) {
+        (
+            Theirs(self.0.mapping.header::<PRODUCER>()),
+            Ours(self.0.mapping.header::<CONSUMER>()),
+        )
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        let (producer, consumer) = self.incoming();
+        producer.get() == consumer.get()
+    }
+}
+
+/// A ring that the kernel can replace with one of another size, moving the entries over.
+pub struct Resizable<const FIXED: usize> {
+    queue: Queue<FIXED>,
+    /// The kernel's present ring, while every attempt to map it has failed.
+    unmapped: Option<(Kernel, MapInfo)>,
+}
+
+impl<const FIXED: usize> Resizable<FIXED> {
+    pub fn new(queue: Queue<FIXED>) -> Self {
+        Self {
+            queue,
+            unmapped: None,
+        }
+    }
+
+    #[inline(always)]
+    pub fn current(&mut self) -> Result<&Queue<FIXED>> {
+        if self.unmapped.is_some() {
+            self.map_replacement()?;
+        }
+        Ok(&self.queue)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn map_replacement(&mut self) -> Result<()> {
+        if let Some((kernel, info)) = self.unmapped {
+            *self = Self::new(Queue::map(kernel, info)?);
+        }
+        Ok(())
+    }
+
+    /// `replace` asks the kernel for a ring with room for a number of entries.
+    pub fn resize(
+        &mut self,
+        kernel: Kernel,
+        entries: u32,
+        replace: impl Fn(u32) -> Result<MapInfo>,
+    ) -> Result<u32> {
+        let capacity = self.current()?.capacity();
+        // The kernel switches rings before we can map the new one, so look before leaping.
+        kernel::can_map(DATA + (entries as usize + 1).next_power_of_two() * self.queue.0.stride())?;
+        self.unmapped = Some((kernel, replace(entries)?));
+        if let Err(error) = self.map_replacement() {
+            // Go back to the old size. The entries are safe in the kernel's ring either way, and
+            // `current` goes on trying to map it.
+            if let Ok(info) = replace(capacity) {
+                self.unmapped = Some((kernel, info));
+            }
+            let _ = self.map_replacement();
+            return Err(error);
+        }
+        Ok(self.queue.capacity())
+    }
+}

@@ -1,0 +1,73 @@
+//! Writes receive entries, for a QP's own queue and for an SRQ.
+
+use super::queue::{Queue, Resizable};
+use crate::abi::rxe::{MapInfo, Transfer, receive::*};
+use crate::abi::sys::{IBV_SRQ_MAX_WR, ib_uverbs_modify_srq};
+use crate::abi::verbs::Sge;
+use crate::driver::ReceiveRing;
+use crate::error::Result;
+use crate::kernel::Kernel;
+
+pub type ReceiveQueue = Queue<DATA>;
+
+pub struct Receives(Resizable<DATA>);
+
+impl Receives {
+    pub fn new(queue: ReceiveQueue) -> Self {
+        Self(Resizable::new(queue))
+    }
+}
+
+impl ReceiveRing for Receives {
+    #[inline(always)]
+    fn push(&mut self, wr_id: u64, sges: &[Sge], length: u32) -> Result<bool> {
+        let queue = self.0.current()?;
+        let (producer, consumer) = queue.outgoing();
+        let (index, capacity) = (producer.get(), queue.capacity());
+        let (waiting, next) = (
+            queue.distance(consumer.get(), index),
+            queue.wrap(index.wrapping_add(1)),
+        );
+        require!(
+            waiting != capacity,
+            ENOMEM,
+            "the receive queue is full: it holds {capacity} requests"
+        );
+        let (entry, num_sge) = (queue.slot(index), sges.len() as u32);
+        entry.write::<0, _>(wr_id);
+        entry.write::<TRANSFER, _>(Transfer {
+            length,
+            resid: length,
+            num_sge,
+            ..Default::default()
+        });
+        entry.write_list::<DATA, _>(sges.iter().copied());
+        producer.advance(next);
+        Ok(waiting == 0)
+    }
+
+    fn modify_srq(&mut self, kernel: Kernel, change: ib_uverbs_modify_srq) -> Result<u32> {
+        let ib_uverbs_modify_srq {
+            srq_handle,
+            attr_mask,
+            srq_limit,
+            max_wr,
+            ..
+        } = change;
+        let modify = |max_wr| {
+            let change = ib_uverbs_modify_srq {
+                srq_handle,
+                attr_mask,
+                srq_limit,
+                max_wr,
+                ..Default::default()
+            };
+            kernel.modify_srq::<MapInfo>(&change)
+        };
+        if attr_mask & IBV_SRQ_MAX_WR != 0 {
+            return self.0.resize(kernel, max_wr, modify);
+        }
+        let capacity = self.0.current()?.capacity();
+        modify(max_wr).map(|_| capacity)
+    }
+}

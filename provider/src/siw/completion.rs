@@ -1,0 +1,182 @@
+//! Reads completion entries, and arms the CQ through its shared page.
+
+use std::collections::VecDeque;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+
+use triomphe::Arc;
+
+use super::flush::WAKE_UP_ID;
+use crate::abi::siw::{CONTROL, CompletionControl, CqResponse, completion::*};
+use crate::abi::sys::*;
+use crate::abi::verbs::Completion;
+use crate::driver::{CompletionRing, CqWatch};
+use crate::error::Result;
+use crate::kernel::Kernel;
+use crate::ring::order::Ownership;
+use crate::ring::{Slots, compact, from_word, locked};
+
+pub struct SharedCq {
+    slots: Slots<0, SIZE>,
+    /// The next entry to read. Only the holder of the CQ's lock moves it.
+    cursor: AtomicU32,
+    /// Flush errors that the kernel did not give. They follow all that it did give.
+    pub flushed: Mutex<VecDeque<Completion>>,
+    pub has_flushed: AtomicBool,
+}
+
+impl SharedCq {
+    pub fn map(kernel: Kernel, response: &CqResponse) -> Result<Self> {
+        let mapping = kernel.map(
+            response.cq_key,
+            response.num_cqe as usize * SIZE + TRAILER_SIZE,
+        )?;
+        Ok(Self {
+            slots: Slots::new(mapping, response.num_cqe, SIZE as u32)?,
+            cursor: AtomicU32::new(0),
+            flushed: Mutex::default(),
+            has_flushed: AtomicBool::new(false),
+        })
+    }
+
+    pub fn capacity(&self) -> u32 {
+        self.slots.mask() + 1
+    }
+
+    fn notify_flags(&self) -> Option<&AtomicU32> {
+        self.slots.mapping.word_at(self.capacity() as usize * SIZE)
+    }
+
+    pub fn is_armed(&self) -> bool {
+        self.notify_flags()
+            .is_some_and(|flags| flags.load(SeqCst) != 0)
+    }
+
+    #[inline(always)]
+    fn ownership(&self, index: u32) -> Ownership<'_> {
+        Ownership(self.slots.slot(index).word::<CONTROL>())
+    }
+
+    #[inline(always)]
+    fn filled(&self, index: u32) -> Option<CompletionControl> {
+        let control: CompletionControl = from_word(self.ownership(index).get());
+        (control.flags != 0).then_some(control)
+    }
+
+    #[cold]
+    fn next_flushed(&self, cursor: u32) -> Option<Completion> {
+        let mut flushed = locked(&self.flushed);
+        // The kernel's flush was over before these were queued, but maybe after we last looked.
+        let next = self
+            .filled(cursor)
+            .is_none()
+            .then(|| flushed.pop_front())
+            .flatten();
+        self.has_flushed.store(!flushed.is_empty(), Relaxed);
+        next
+    }
+}
+
+pub struct Completions(pub Arc<SharedCq>);
+
+impl CompletionRing for Completions {
+    #[inline(always)]
+    fn take(&mut self, limit: usize, mut sink: impl FnMut(usize, Completion)) -> Result<usize> {
+        let cq = &*self.0;
+        let (mut cursor, mut count) = (cq.cursor.load(Relaxed), 0);
+        while count < limit {
+            let completion = if let Some(control) = cq.filled(cursor) {
+                let entry = cq.slots.slot(cursor);
+                let (wr_id, qp_id) = (entry.read::<0, u64>(), entry.read::<QP_ID, u64>());
+                cq.ownership(cursor).set(0);
+                cursor = cursor.wrapping_add(1);
+                if u32::from(control.status) == SIW_WC_WR_FLUSH_ERR && wr_id == WAKE_UP_ID {
+                    continue;
+                }
+                translate(wr_id, qp_id as u32, control)
+            } else if cq.has_flushed.load(Relaxed)
+                && let Some(completion) = cq.next_flushed(cursor)
+            {
+                completion
+            } else {
+                break;
+            };
+            sink(count, completion);
+            count += 1;
+        }
+        cq.cursor.store(cursor, Relaxed);
+        Ok(count)
+    }
+
+    fn purge(&mut self, qp_num: u32) {
+        let cq = &*self.0;
+        let first = cq.cursor.load(Relaxed);
+        let at = |position| first.wrapping_add(position);
+        let count = (0..cq.capacity())
+            .take_while(|&position| cq.filled(at(position)).is_some())
+            .count();
+        let dropped = compact(
+            count as u32,
+            |position| cq.slots.slot(at(position)),
+            |entry| entry.read::<QP_ID, u64>() as u32 != qp_num,
+        );
+        (0..dropped).for_each(|position| cq.ownership(at(position)).set(0));
+        cq.cursor.store(at(dropped), Relaxed);
+        locked(&cq.flushed).retain(|completion| completion.qp_num != qp_num);
+    }
+
+    fn resize(&mut self, _: u32) -> Result<u32> {
+        Err(error!(EOPNOTSUPP, "siw cannot resize a CQ"))
+    }
+}
+
+#[inline(always)]
+pub fn translate(wr_id: u64, qp_num: u32, control: CompletionControl) -> Completion {
+    let opcode = match control.opcode.into() {
+        SIW_OP_RECEIVE => IBV_WC_RECV,
+        SIW_OP_WRITE => IBV_WC_RDMA_WRITE,
+        SIW_OP_READ | SIW_OP_READ_LOCAL_INV => IBV_WC_RDMA_READ,
+        _ => IBV_WC_SEND,
+    };
+    let status = match control.status.into() {
+        SIW_WC_SUCCESS => IBV_WC_SUCCESS,
+        SIW_WC_LOC_LEN_ERR => IBV_WC_LOC_LEN_ERR,
+        SIW_WC_LOC_PROT_ERR => IBV_WC_LOC_PROT_ERR,
+        SIW_WC_LOC_QP_OP_ERR => IBV_WC_LOC_QP_OP_ERR,
+        SIW_WC_WR_FLUSH_ERR => IBV_WC_WR_FLUSH_ERR,
+        SIW_WC_BAD_RESP_ERR => IBV_WC_BAD_RESP_ERR,
+        SIW_WC_LOC_ACCESS_ERR => IBV_WC_LOC_ACCESS_ERR,
+        SIW_WC_REM_ACCESS_ERR => IBV_WC_REM_ACCESS_ERR,
+        SIW_WC_REM_INV_REQ_ERR => IBV_WC_REM_INV_REQ_ERR,
+        _ => IBV_WC_GENERAL_ERR,
+    };
+    Completion {
+        wr_id,
+        status,
+        opcode,
+        byte_len: control.bytes,
+        qp_num,
+        ..Default::default()
+    }
+}
+
+impl CqWatch for Arc<SharedCq> {
+    #[inline(always)]
+    fn is_empty(&self) -> bool {
+        self.filled(self.cursor.load(Relaxed)).is_none() && !self.has_flushed.load(Relaxed)
+    }
+
+    fn arm(&self, solicited_only: bool) -> Result<()> {
+        let next = if solicited_only {
+            0
+        } else {
+            SIW_NOTIFY_NEXT_COMPLETION
+        };
+        // Added to what is there: a narrower request must not cancel a wider one.
+        if let Some(flags) = self.notify_flags() {
+            flags.fetch_or(SIW_NOTIFY_SOLICITED | next, SeqCst);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,133 @@
+//! The driver for SoftiWARP: the rings of `siw`, and its driver data.
+
+mod completion;
+mod flush;
+mod queue;
+mod receive;
+mod send;
+
+use std::ffi::CStr;
+
+use triomphe::Arc;
+
+use self::completion::{Completions, SharedCq};
+use self::flush::{Flusher, Watch};
+use self::queue::WorkQueue;
+use self::receive::Receives;
+use self::send::Sends;
+use crate::abi::siw::{self, CqResponse, QpResponse, SrqResponse};
+use crate::abi::sys::*;
+use crate::driver::{Attached, Driver, NewCq, NewQp, NewSrq};
+use crate::error::Result;
+use crate::kernel::{CqSpec, Kernel, QpSpec, SrqSpec};
+use crate::request::Opcodes;
+
+pub struct Siw {
+    kernel: Kernel,
+}
+
+impl Driver for Siw {
+    const NAME: &CStr = c"ferroce-siw";
+    const ID: rdma_driver_id = RDMA_DRIVER_SIW;
+    const ABI_VERSIONS: (u32, u32) = siw::ABI_VERSIONS;
+    const MAX_INLINE: u32 = siw::MAX_INLINE;
+    const PROGRAM_SETS_STATE: bool = false;
+    type MrData = [u32; 2];
+
+    type Completions = Completions;
+    type CqWatch = Arc<SharedCq>;
+    type Sends = Sends;
+    type Receives = Receives;
+    type QpWatch = Watch;
+
+    fn open(kernel: Kernel) -> Result<Self> {
+        Ok(Self { kernel })
+    }
+
+    fn opcodes(qp_type: ibv_qp_type, _: u64) -> Option<Opcodes> {
+        const IWARP: Opcodes = Opcodes::of(&[
+            IBV_WR_SEND,
+            IBV_WR_SEND_WITH_INV,
+            IBV_WR_RDMA_WRITE,
+            IBV_WR_RDMA_READ,
+        ]);
+        (qp_type == IBV_QPT_RC).then_some(IWARP)
+    }
+
+    fn create_cq(&self, spec: &CqSpec) -> Result<NewCq<Self>> {
+        let (cq, response) = self.kernel.create_cq::<CqResponse>(spec)?;
+        let watch = Arc::try_new(SharedCq::map(self.kernel, &response)?)?;
+        Ok(NewCq {
+            handle: cq.keep(),
+            capacity: response.num_cqe,
+            ring: Completions(watch.clone()),
+            watch,
+        })
+    }
+
+    fn create_qp(&self, spec: &QpSpec, attached: Attached<'_, Self>) -> Result<NewQp<Self>> {
+        let kernel = self.kernel;
+        // The kernel refuses an empty send queue, which other devices allow.
+        let mut spec = *spec;
+        spec.cap.max_send_wr = spec.cap.max_send_wr.max(1);
+        let (qp, qp_num, mut cap, response) = kernel.create_qp::<QpResponse>(&spec)?;
+        cap.max_send_wr = response.num_sqe;
+        cap.max_recv_wr = if spec.srq.is_some() {
+            0
+        } else {
+            response.num_rqe
+        };
+        cap.max_inline_data = siw::MAX_INLINE;
+
+        let flusher = |cq: &Arc<SharedCq>, cq_handle| {
+            Some(Flusher {
+                kernel,
+                pd: spec.pd,
+                qp_num,
+                cq_handle,
+                cq: cq.clone(),
+            })
+        };
+        let sends = WorkQueue::map(
+            kernel,
+            response.sq_key,
+            cap.max_send_wr,
+            flusher(attached.send_cq, spec.send_cq),
+        )?;
+        let receives = (cap.max_recv_wr != 0)
+            .then(|| {
+                WorkQueue::map(
+                    kernel,
+                    response.rq_key,
+                    cap.max_recv_wr,
+                    flusher(attached.recv_cq, spec.recv_cq),
+                )
+            })
+            .transpose()?;
+        let handle = qp.keep();
+        Ok(NewQp {
+            handle,
+            qp_num,
+            cap,
+            watch: Watch::new(kernel, handle, sends.clone(), receives.clone()),
+            sends: Sends::new(kernel, handle, sends, spec.signal_all),
+            receives: receives.map(Receives),
+        })
+    }
+
+    fn create_srq(&self, spec: &SrqSpec) -> Result<NewSrq<Self>> {
+        let (srq, max_sge, response) = self.kernel.create_srq::<SrqResponse>(spec)?;
+        let ring = Receives(WorkQueue::map(
+            self.kernel,
+            response.srq_key,
+            response.num_rqe,
+            None,
+        )?);
+        Ok(NewSrq {
+            handle: srq.keep(),
+            capacity: response.num_rqe,
+            max_sge,
+            ring,
+        })
+    }
+}

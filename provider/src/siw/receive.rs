@@ -1,0 +1,68 @@
+//! Writes receive entries, for a QP's own queue and for an SRQ.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use triomphe::Arc;
+
+use super::queue::WorkQueue;
+use crate::abi::siw::{EntryControl, receive::*};
+use crate::abi::sys::{IBV_SRQ_MAX_WR, SIW_OP_RECEIVE, SIW_WQE_VALID, ib_uverbs_modify_srq};
+use crate::abi::verbs::Sge;
+use crate::driver::ReceiveRing;
+use crate::error::Result;
+use crate::kernel::Kernel;
+
+pub struct Receives(pub Arc<WorkQueue<SIZE>>);
+
+impl ReceiveRing for Receives {
+    #[inline(always)]
+    fn push(&mut self, wr_id: u64, sges: &[Sge], mut length: u32) -> Result<bool> {
+        let queue = &*self.0;
+        let (index, capacity) = (queue.published.load(Relaxed), queue.capacity());
+        require!(
+            !queue.is_waiting(index),
+            ENOMEM,
+            "the receive queue is full: it holds {capacity} requests"
+        );
+        let was_empty = !queue.is_waiting(index.wrapping_sub(1));
+        let entry = queue.slots.slot(index);
+        entry.write::<0, _>(wr_id);
+        // The kernel adds the lengths up in 32 bits, so keep them within the total.
+        entry.write_list::<SGES, _>(sges.iter().map(|sge| {
+            let part = sge.length.min(length);
+            length -= part;
+            Sge {
+                length: part,
+                ..*sge
+            }
+        }));
+        let control = EntryControl {
+            flags: 0,
+            num_sge: sges.len() as u8,
+            opcode: SIW_OP_RECEIVE as u8,
+            rkey: 0,
+        };
+        if queue.closed.load(Relaxed) {
+            queue.set_control(index, control);
+            return queue.flush(std::iter::once(index)).map(|()| false);
+        }
+        queue.set_control(
+            index,
+            EntryControl {
+                flags: SIW_WQE_VALID as u16,
+                ..control
+            },
+        );
+        queue.published.store(index.wrapping_add(1), Relaxed);
+        Ok(was_empty)
+    }
+
+    fn modify_srq(&mut self, kernel: Kernel, change: ib_uverbs_modify_srq) -> Result<u32> {
+        require!(
+            change.attr_mask & IBV_SRQ_MAX_WR == 0,
+            EOPNOTSUPP,
+            "siw cannot resize an SRQ"
+        );
+        kernel.modify_srq::<()>(&change).map(|()| self.0.capacity())
+    }
+}
