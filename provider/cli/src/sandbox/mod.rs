@@ -1,0 +1,162 @@
+//! `ferroce sandbox`: a program from this file system, in a throw-away guest that has a device.
+//!
+//! virtme-ng boots the kernel over the host's files. In the guest it starts a copy of this
+//! command, the agent, which talks to us over a serial port of its own.
+
+mod accelerator;
+pub mod agent;
+mod channel;
+mod children;
+mod fetch;
+mod guest;
+mod kernel;
+
+use crate::{
+    library::{self, Library},
+    run::Program,
+    system::{device::Driver, find_program},
+};
+use accelerator::Accelerator;
+use anyhow::{Context, Result, bail, ensure};
+use channel::{Job, Share};
+use kernel::Kernel;
+use nix::unistd;
+use std::{
+    env,
+    path::{Path, PathBuf},
+};
+
+/// The exit status when the sandbox itself fails, as with env and docker.
+pub const FAILED: u8 = 125;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The devices to make: rxe, siw, or rxe,siw
+    #[arg(
+        long = "type",
+        value_name = "TYPE",
+        value_delimiter = ',',
+        default_value = "rxe"
+    )]
+    drivers: Vec<Driver>,
+    /// Run as the guest's root instead of as yourself
+    #[arg(long)]
+    root: bool,
+    /// Leave the choice of provider to the machine's own configuration
+    #[arg(long, conflicts_with = "direct")]
+    system_provider: bool,
+    /// Boot DIR/boot/vmlinuz-X, whose modules are in DIR/lib/modules/X
+    #[arg(long, value_name = "FILE")]
+    kernel: Option<PathBuf>,
+    /// The guest's memory
+    #[arg(long, value_name = "MIB", default_value_t = 2048, value_parser = clap::value_parser!(u32).range(256..))]
+    memory: u32,
+    /// The guest's processors
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..))]
+    cpus: u8,
+    /// How to run the guest
+    #[arg(long, default_value = "auto")]
+    accel: Accelerator,
+    #[command(flatten)]
+    program: Program,
+}
+
+pub fn run(options: &Options) -> Result<u8> {
+    let drivers: Vec<_> = Driver::ALL
+        .into_iter()
+        .filter(|driver| options.drivers.contains(driver))
+        .collect();
+    let library = (!options.system_provider).then(Library::find).transpose()?;
+    require_programs()?;
+    children::clean_up_on_signals()?;
+    let kernel = Kernel::choose(options.kernel.as_deref(), &drivers)?;
+    if let Some(module) = kernel.lacks(&drivers) {
+        bail!(
+            "the kernel module {module} is missing from {}; name another kernel with --kernel",
+            kernel.modules.display()
+        );
+    }
+    let job = describe_job(options, drivers, library, &kernel)?;
+    guest::run(options, &kernel, &job)
+}
+
+fn require_programs() -> Result<()> {
+    let qemu_package = if cfg!(target_arch = "aarch64") {
+        "qemu-system-arm"
+    } else {
+        "qemu-system-x86"
+    };
+    let qemu = accelerator::qemu();
+    let mut needs = vec![
+        (qemu.as_str(), qemu_package),
+        ("python3", "python3"),
+        ("depmod", "kmod"),
+        ("file", "file"),
+        ("ip", "iproute2"),
+    ];
+    // Before release 1.42, virtme-ng stops at once without udev.
+    needs.extend(find_program("virtme-run").map(|_| ("udevadm", "udev")));
+    needs.retain(|(program, _)| find_program(program).is_none());
+    let (programs, packages): (Vec<_>, Vec<_>) = needs.into_iter().unzip();
+    ensure!(
+        programs.is_empty(),
+        "the sandbox needs {}\n  fix: sudo apt install {}",
+        programs.join(", "),
+        packages.join(" ")
+    );
+    Ok(())
+}
+
+fn describe_job(
+    options: &Options,
+    drivers: Vec<Driver>,
+    library: Option<Library>,
+    kernel: &Kernel,
+) -> Result<Job> {
+    let folder = env::current_dir().context("cannot find the working folder")?;
+    let share = |path: &Path, writable| Share {
+        path: path.to_owned(),
+        writable,
+    };
+    let mut shares = Vec::new();
+    if folder == Path::new("/") {
+        eprintln!("ferroce: the working folder is /, so no file that the program writes is kept");
+    } else {
+        shares.push(share(&folder, true));
+    }
+    shares.push(share(&kernel.modules, false));
+    shares.extend(
+        library
+            .as_ref()
+            .map(|library| share(library.folder(), false)),
+    );
+
+    // These name folders that the guest lacks or cannot write.
+    let dropped = ["TMPDIR", "XDG_RUNTIME_DIR"];
+    let mut environment: Vec<_> = env::vars_os()
+        .filter(|(name, _)| !dropped.iter().any(|gone| name == gone))
+        .collect();
+    if library.is_some() {
+        let driver = library::driver_name(Path::new(channel::LINK_FOLDER));
+        environment.extend(library::environment(&driver, options.program.direct));
+    }
+    let (user, group) = if options.root {
+        (0, 0)
+    } else {
+        (unistd::geteuid().as_raw(), unistd::getegid().as_raw())
+    };
+    Ok(Job {
+        command: options.program.command.clone(),
+        environment,
+        folder: folder.into(),
+        user,
+        group,
+        other_groups: unistd::getgroups()?
+            .into_iter()
+            .map(unistd::Gid::as_raw)
+            .collect(),
+        drivers,
+        library,
+        shares,
+    })
+}

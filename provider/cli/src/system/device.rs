@@ -1,0 +1,165 @@
+//! The kernel's software RDMA devices.
+
+use super::{
+    attribute,
+    gid::{self, Gid},
+    interface::{self, Interface},
+    netlink::{Attributes, Request},
+};
+use crate::ffi;
+use anyhow::{Context, Result};
+use netlink_packet_core::NLM_F_DUMP;
+use netlink_sys::protocols::NETLINK_RDMA;
+use serde::{Deserialize, Serialize};
+use std::{
+    fmt, io,
+    path::{Path, PathBuf},
+};
+
+const CLASS: &str = "/sys/class/infiniband";
+pub const CONNECTION_NODE: &str = "/dev/infiniband/rdma_cm";
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Driver {
+    /// Soft-RoCE: RoCE v2 over UDP
+    Rxe,
+    /// SoftiWARP: iWARP over TCP
+    Siw,
+}
+
+impl Driver {
+    pub const ALL: [Self; 2] = [Self::Rxe, Self::Siw];
+
+    pub fn module(self) -> &'static str {
+        match self {
+            Self::Rxe => "rdma_rxe",
+            Self::Siw => "siw",
+        }
+    }
+}
+
+impl fmt::Display for Driver {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(match self {
+            Self::Rxe => "rxe",
+            Self::Siw => "siw",
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Device {
+    pub index: u32,
+    pub name: String,
+    pub driver: Driver,
+    /// The file that programs open, such as /dev/infiniband/uverbs0.
+    pub node: PathBuf,
+    /// None when it belongs to another network namespace.
+    pub interface: Option<Interface>,
+}
+
+fn request(command: u32, flags: u16) -> Request {
+    let command = (ffi::RDMA_NL_NLDEV << 10 | command) as u16;
+    Request::new(NETLINK_RDMA, command, flags, Vec::new())
+}
+
+/// The rxe and siw devices. Hardware devices are left out, so no command can touch one.
+pub fn list() -> Result<Vec<Device>> {
+    // Opening the socket would load ib_core, and looking must change nothing.
+    if !Path::new(CLASS).exists() {
+        return Ok(Vec::new());
+    }
+    let interfaces = interface::list()?;
+    let all = request(ffi::RDMA_NLDEV_CMD_GET, NLM_F_DUMP).send();
+    let all = all.context("cannot list the RDMA devices")?;
+    let describe = |attributes: Attributes| {
+        let index = attributes.number(ffi::RDMA_NLDEV_ATTR_DEV_INDEX)?;
+        let ask = |command| request(command, 0).number(ffi::RDMA_NLDEV_ATTR_DEV_INDEX, index);
+        let verbs =
+            ask(ffi::RDMA_NLDEV_CMD_GET_CHARDEV).text(ffi::RDMA_NLDEV_ATTR_CHARDEV_TYPE, "uverbs");
+        let verbs = verbs.send().ok()?.pop()?;
+        let verbs = Attributes(&verbs.0);
+        let driver = match verbs.number(ffi::RDMA_NLDEV_ATTR_UVERBS_DRIVER_ID)? {
+            ffi::RDMA_DRIVER_RXE => Driver::Rxe,
+            ffi::RDMA_DRIVER_SIW => Driver::Siw,
+            _ => return None,
+        };
+        let port = ask(ffi::RDMA_NLDEV_CMD_PORT_GET).number(ffi::RDMA_NLDEV_ATTR_PORT_INDEX, 1);
+        let link = Attributes(&port.send().ok()?.pop()?.0).number(ffi::RDMA_NLDEV_ATTR_NDEV_INDEX);
+        Some(Device {
+            index,
+            name: attributes.text(ffi::RDMA_NLDEV_ATTR_DEV_NAME)?,
+            driver,
+            node: Path::new("/dev/infiniband").join(verbs.text(ffi::RDMA_NLDEV_ATTR_CHARDEV_NAME)?),
+            interface: interfaces
+                .iter()
+                .find(|interface| Some(interface.index) == link)
+                .cloned(),
+        })
+    };
+    Ok(all
+        .iter()
+        .filter_map(|reply| describe(Attributes(&reply.0)))
+        .collect())
+}
+
+pub fn find(name: &str) -> Result<Device> {
+    let found = list()?.into_iter().find(|device| device.name == name);
+    found.with_context(|| {
+        format!("there is no rxe or siw device {name}; `ferroce status` lists them")
+    })
+}
+
+/// Whether any RDMA device, hardware included, has this name.
+pub fn name_in_use(name: &str) -> bool {
+    Path::new(CLASS).join(name).exists()
+}
+
+pub fn create(name: &str, driver: Driver, netdev: &str) -> io::Result<()> {
+    request(ffi::RDMA_NLDEV_CMD_NEWLINK, 0)
+        .text(ffi::RDMA_NLDEV_ATTR_DEV_NAME, name)
+        .text(ffi::RDMA_NLDEV_ATTR_LINK_TYPE, &driver.to_string())
+        .text(ffi::RDMA_NLDEV_ATTR_NDEV_NAME, netdev)
+        .send()
+        .map(drop)
+}
+
+/// Blocks, beyond the reach of any signal, until every program has closed the device.
+pub fn delete(index: u32) -> io::Result<()> {
+    let request = request(ffi::RDMA_NLDEV_CMD_DELLINK, 0);
+    request
+        .number(ffi::RDMA_NLDEV_ATTR_DEV_INDEX, index)
+        .send()
+        .map(drop)
+}
+
+impl Device {
+    fn port(&self) -> PathBuf {
+        Path::new(CLASS).join(&self.name).join("ports/1")
+    }
+
+    pub fn netdev(&self) -> Option<&str> {
+        Some(&self.interface.as_ref()?.name)
+    }
+
+    pub fn active(&self) -> bool {
+        attribute(self.port().join("state")).is_some_and(|state| state.ends_with("ACTIVE"))
+    }
+
+    /// Empty for siw, whose one GID is no address.
+    pub fn gids(&self) -> Vec<Gid> {
+        match self.driver {
+            Driver::Rxe => gid::table(&self.port(), self.interface.as_ref()),
+            Driver::Siw => Vec::new(),
+        }
+    }
+
+    /// The major and minor number that the device's node must have.
+    pub fn node_number(&self) -> Option<(u64, u64)> {
+        let class = Path::new("/sys/class/infiniband_verbs");
+        let text = attribute(class.join(self.node.file_name()?).join("dev"))?;
+        let (major, minor) = text.split_once(':')?;
+        Some((major.parse().ok()?, minor.parse().ok()?))
+    }
+}
