@@ -21,6 +21,8 @@ mod request;
 mod ring;
 mod rxe;
 mod siw;
+#[cfg(test)]
+mod testing;
 
 /// Runs when libibverbs loads this file. Nothing is exported: the library learns of us here.
 #[cfg(not(test))]

@@ -2,6 +2,8 @@
 
 mod lock;
 mod memory;
+#[cfg(test)]
+mod models;
 pub mod order;
 mod owner;
 

@@ -6,6 +6,8 @@ pub mod doorbell;
 pub mod queue;
 pub mod receive;
 pub mod send;
+#[cfg(test)]
+mod tests;
 pub mod watch;
 
 use std::ffi::CStr;

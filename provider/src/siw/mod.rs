@@ -5,6 +5,8 @@ mod flush;
 mod queue;
 mod receive;
 mod send;
+#[cfg(test)]
+mod tests;
 
 use std::ffi::CStr;
 

@@ -266,3 +266,6 @@ pub fn check_operand_length(opcode: u32, length: u32) -> Result<()> {
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests;
