@@ -1,0 +1,36 @@
+//! The guest tests. Each module lists its cases; see docs/testing.md.
+
+use ferroce_tests::{Case, Guests};
+use libtest_mimic::{Arguments, Trial};
+use std::process::ExitCode;
+use std::sync::{Arc, Mutex, PoisonError};
+
+mod runner;
+
+fn cases() -> Vec<Case> {
+    let mut cases = Vec::new();
+    cases.extend(runner::cases());
+    cases
+}
+
+fn main() -> ExitCode {
+    let mut arguments = Arguments::from_args();
+    // Cases hand their guests on, and a guest lives only as long as the thread that booted it.
+    arguments.test_threads = Some(1);
+    let named = arguments.filter.is_some();
+    let everything = arguments.include_ignored || arguments.ignored || named;
+
+    let guests = Arc::new(Mutex::new(Guests::default()));
+    let mut runs = Case::plan(&cases());
+    runs.retain(|run| run.quick || everything);
+    let trials = runs.into_iter().map(|run| {
+        let (guests, ignored) = (guests.clone(), !run.quick && arguments.ignored);
+        let trial = Trial::test(run.name.clone(), move || {
+            let mut guests = guests.lock().unwrap_or_else(PoisonError::into_inner);
+            run.execute(&mut guests)
+                .map_err(|error| format!("{error:#}").into())
+        });
+        trial.with_ignored_flag(ignored)
+    });
+    libtest_mimic::run(&arguments, trials.collect()).exit_code()
+}

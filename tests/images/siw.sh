@@ -1,0 +1,16 @@
+# shellcheck shell=bash
+# A copy of a kernel with siw.ko added, which Debian does not build.
+version=$(basename "$BASE"/lib/modules/*)
+series=$(grep -oE '^[0-9]+\.[0-9]+' <<<"$version")
+bootstrap --variant=essential --include="linux-headers-$version,linux-source-$series,make" --dpkgopt=force-unsafe-io
+
+mkdir "$TREE/siw"
+xz -T0 -dc "$TREE/usr/src/linux-source-$series.tar.xz" |
+    tar -x -C "$TREE/siw" --strip-components=5 --occurrence "linux-source-$series/drivers/infiniband/sw/siw" ||
+    test -e "$TREE/siw/Makefile" # xz is cut short once tar has the folder
+chroot "$TREE" make -j"$(nproc)" -C "/usr/src/linux-headers-$version" M=/siw \
+    CONFIG_RDMA_SIW=m CONFIG_DEBUG_INFO_BTF_MODULES= KCFLAGS=-g0 modules
+
+cp -al "$BASE"/. "$OUT"
+install -D "$TREE/siw/siw.ko" "$OUT/lib/modules/$version/extra/siw.ko"
+depmod -b "$OUT" "$version"

@@ -1,0 +1,237 @@
+//! A test case, and the runs it stands for: one for each release it applies to.
+
+use crate::{Device, Guest, Machine, Provider, Release, Setup, host};
+use anyhow::Result;
+use std::sync::Arc;
+use std::time::Duration;
+
+type Body = dyn Fn(&mut [Guest]) -> Result<()> + Send + Sync;
+
+/// Unless told otherwise, a case runs on ferroce and an rxe device: on Debian 12 and sid in
+/// `make test`, and also on Debian 13, Linux 5.10 and the direct path in `make test-all`.
+#[derive(Clone)]
+pub struct Case {
+    name: String,
+    body: Arc<Body>,
+    guests: usize,
+    releases: Vec<Release>,
+    quick_releases: Vec<Release>,
+    device: Device,
+    setup: Setup,
+    provider: Provider,
+    variables: Vec<(String, String)>,
+    deadline: Duration,
+    spoils_guest: bool,
+}
+
+impl Case {
+    /// A bash script that passes by exiting 0.
+    pub fn script(name: impl Into<String>, script: impl Into<String>) -> Self {
+        let script = script.into();
+        Self::new(name, move |guest| guest.run(&script).map(drop))
+    }
+
+    /// A function that drives one guest.
+    pub fn new(
+        name: impl Into<String>,
+        body: impl Fn(&mut Guest) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self::with_guests(name, 1, Arc::new(move |guests| body(&mut guests[0])))
+    }
+
+    /// A function that drives two linked guests.
+    pub fn pair(
+        name: impl Into<String>,
+        body: impl Fn(&mut Guest, &mut Guest) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        let both = move |guests: &mut [Guest]| {
+            let [first, second] = guests.get_disjoint_mut([0, 1])?;
+            body(first, second)
+        };
+        Self::with_guests(name, 2, Arc::new(both))
+    }
+
+    /// A function that runs once, on the host, after the release build. It keeps its own deadline.
+    pub fn host(
+        name: impl Into<String>,
+        body: impl Fn() -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self::with_guests(name, 0, Arc::new(move |_| body())).on(&[Release::Debian12])
+    }
+
+    fn with_guests(name: impl Into<String>, guests: usize, body: Arc<Body>) -> Self {
+        Self {
+            name: name.into(),
+            body,
+            guests,
+            releases: Release::ALL.into(),
+            quick_releases: vec![Release::Debian12, Release::Sid],
+            device: Device::Rxe,
+            setup: Setup::Ready,
+            provider: Provider::Ferroce,
+            variables: Vec::new(),
+            deadline: Duration::from_secs(120),
+            spoils_guest: false,
+        }
+    }
+
+    /// Runs on these releases only.
+    pub fn on(mut self, releases: &[Release]) -> Self {
+        self.releases = releases.into();
+        self
+    }
+
+    /// Leaves the case to `make test-all`.
+    pub fn slow(self) -> Self {
+        self.quick_on(&[])
+    }
+
+    /// Is in `make test` on these releases only, and in `make test-all` on the rest.
+    pub fn quick_on(mut self, releases: &[Release]) -> Self {
+        self.quick_releases.retain(|quick| releases.contains(quick));
+        self
+    }
+
+    pub fn stock(mut self) -> Self {
+        self.provider = Provider::Stock;
+        self
+    }
+
+    /// Has `siw0` in place of `rxe0`. `make test` builds that kernel for Debian 12 only.
+    pub fn siw(mut self) -> Self {
+        self.device = Device::Siw;
+        self.quick_on(&[Release::Debian12])
+    }
+
+    /// See [`Setup::Bare`].
+    pub fn bare(mut self) -> Self {
+        self.setup = Setup::Bare;
+        self
+    }
+
+    /// See [`Setup::Systemd`]. The guest is new, and serves no other case.
+    pub fn systemd(mut self) -> Self {
+        self.setup = Setup::Systemd;
+        self.on(&[Release::Debian13]).spoils_guest()
+    }
+
+    /// Leaves changes behind, so that the next case needs a new boot.
+    pub fn spoils_guest(mut self) -> Self {
+        self.spoils_guest = true;
+        self
+    }
+
+    pub fn env(mut self, name: &str, value: &str) -> Self {
+        self.variables.push((name.into(), value.into()));
+        self
+    }
+
+    /// Seconds for the whole case, not counting its first boot.
+    pub fn deadline(mut self, seconds: u64) -> Self {
+        self.deadline = Duration::from_secs(seconds);
+        self
+    }
+
+    /// Every run of these cases, in the order that needs the fewest boots.
+    pub fn plan(cases: &[Self]) -> Vec<Run> {
+        let mut runs: Vec<_> = cases.iter().flat_map(Self::runs).collect();
+        runs.sort_by_key(|run| (run.case.guests, run.machine, run.case.spoils_guest));
+        runs
+    }
+
+    fn runs(&self) -> Vec<Run> {
+        let mut runs = Vec::new();
+        for &release in &self.releases {
+            let (device, setup) = (self.device, self.setup);
+            let run = |place: &str, quick, case| Run {
+                name: format!("{place}::{}", self.name),
+                quick,
+                machine: Machine {
+                    release,
+                    device,
+                    setup,
+                },
+                case,
+            };
+            let place = if self.guests == 0 {
+                "host"
+            } else {
+                release.name()
+            };
+            runs.push(run(
+                place,
+                self.quick_releases.contains(&release),
+                self.clone(),
+            ));
+            if release == Release::Debian13 && self.can_go_direct() {
+                runs.push(run(
+                    "direct13",
+                    false,
+                    self.clone().env("FERROCE_DIRECT", "1"),
+                ));
+            }
+        }
+        runs
+    }
+
+    fn can_go_direct(&self) -> bool {
+        let decided = self
+            .variables
+            .iter()
+            .any(|(name, _)| name == "FERROCE_DIRECT");
+        let on_ferroce = self.setup == Setup::Ready && self.provider == Provider::Ferroce;
+        on_ferroce && self.device == Device::Rxe && !decided
+    }
+}
+
+/// One case on one release.
+pub struct Run {
+    pub name: String,
+    /// Whether `make test` has it.
+    pub quick: bool,
+    machine: Machine,
+    case: Case,
+}
+
+/// The guests that the last run left for the next.
+#[derive(Default)]
+pub struct Guests(Vec<Guest>);
+
+impl Run {
+    pub fn execute(&self, kept: &mut Guests) -> Result<()> {
+        host::build()?;
+        let case = &self.case;
+        let mut guests = self.take_or_boot(kept)?;
+        let prepared = guests
+            .iter_mut()
+            .try_for_each(|guest| guest.reset(case.provider));
+        let verdict = prepared.and_then(|()| {
+            for guest in &mut guests {
+                for (name, value) in &case.variables {
+                    guest.set_env(name, value);
+                }
+                guest.allow(case.deadline);
+            }
+            (case.body)(&mut guests)
+        });
+        // A case that failed may not have undone its changes.
+        if verdict.is_ok() && !case.spoils_guest && !guests.iter().any(Guest::is_lost) {
+            kept.0 = guests;
+        }
+        verdict
+    }
+
+    fn take_or_boot(&self, kept: &mut Guests) -> Result<Vec<Guest>> {
+        let guests = std::mem::take(&mut kept.0);
+        let fits = |guest: &Guest| guest.machine() == self.machine;
+        if guests.len() == self.case.guests && guests.iter().all(fits) {
+            return Ok(guests);
+        }
+        drop(guests);
+        Ok(match self.case.guests {
+            0 => Vec::new(),
+            1 => vec![Guest::boot(self.machine)?],
+            _ => Guest::boot_pair(self.machine)?.into(),
+        })
+    }
+}

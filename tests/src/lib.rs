@@ -1,0 +1,13 @@
+//! Boots QEMU guests that have a real RDMA kernel, and runs test cases in them.
+#![forbid(unsafe_code)]
+
+mod case;
+mod guest;
+pub mod host;
+mod machine;
+mod qemu;
+
+pub use anyhow::{Context, Result, bail, ensure};
+pub use case::{Case, Guests, Run};
+pub use guest::{Guest, Job, Output, Provider};
+pub use machine::{Device, Machine, Release, Setup};
