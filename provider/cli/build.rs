@@ -9,7 +9,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             "#include <infiniband/verbs.h>\n#include <rdma/rdma_netlink.h>\n",
         )
         .allowlist_type("rdma_nldev_(attr|command)|rdma_driver_id")
-        .allowlist_type("ibv_(qp_attr|qp_attr_mask|qp_init_attr|access_flags|send_flags)")
+        .allowlist_type("ibv_(port_attr|qp_attr|qp_attr_mask|qp_init_attr|access_flags|send_flags)")
         .allowlist_var("RDMA_NL_NLDEV")
         .prepend_enum_name(false)
         .derive_default(true)

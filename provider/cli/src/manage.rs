@@ -6,18 +6,11 @@ use crate::{
         device::{self, Device, Driver},
         holders,
         interface::{self, Interface},
-        module, require_root, wait_for,
+        module, own_command, require_root, wait_for,
     },
 };
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use std::{
-    fs::File,
-    io,
-    os::unix::fs::OpenOptionsExt,
-    path::Path,
-    process::{Command, Stdio},
-    time::Duration,
-};
+use std::{fs::File, io, os::unix::fs::OpenOptionsExt, path::Path, process::Stdio, time::Duration};
 
 const KERNEL_LIMIT: Duration = Duration::from_secs(20);
 
@@ -58,9 +51,7 @@ pub fn add(netdev: &str, driver: Driver, name: Option<&str>, save: bool) -> Resu
         }
         return Err(error);
     }
-    for complaint in list.complaints() {
-        eprintln!("ferroce: warning: {complaint}");
-    }
+    list.warn();
     for (cause, fix) in interface.troubles() {
         eprintln!(
             "ferroce: warning: {} cannot carry traffic yet: {cause}\n  fix: {fix}",
@@ -192,11 +183,7 @@ pub fn remove(target: &str, drivers: &[Driver], forget: bool) -> Result<Vec<Stri
     devices.retain(|device| chosen(device.driver, device.netdev(), Some(&device.name)));
     let unwanted = |entry: &Entry| {
         chosen(entry.driver, Some(&entry.netdev), entry.name.as_deref())
-            || devices.iter().any(|device| {
-                device
-                    .netdev()
-                    .is_some_and(|netdev| entry.is_for(netdev, device.driver))
-            })
+            || devices.iter().any(|device| entry.describes(device))
     };
     if target != "all" && devices.is_empty() && !(forget && list.entries().iter().any(unwanted)) {
         let known: Vec<_> = own_devices()?
@@ -251,14 +238,8 @@ fn delete_all(devices: &[Device]) -> Result<()> {
 
 /// A child makes the request, because a holder that we cannot see would block it for good.
 fn delete(device: &Device) -> Result<()> {
-    let mut child = Command::new("/proc/self/exe");
-    std::os::unix::process::CommandExt::arg0(&mut child, "ferroce");
-    child.args(["delete-device", &device.index.to_string()]);
-    let mut child = child
-        .stdin(Stdio::null())
-        .stdout(Stdio::null())
-        .stderr(Stdio::null())
-        .spawn()?;
+    let mut child = own_command(&["delete-device", &device.index.to_string()]);
+    let mut child = child.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
     let name = &device.name;
     let status = wait_for(KERNEL_LIMIT, || child.try_wait().ok()?).with_context(|| {
         format!("{name} is open in a process that just started or is outside this container; the kernel deletes it when that closes it")

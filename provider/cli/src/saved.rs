@@ -1,10 +1,13 @@
 //! The saved list of devices. docs/devices.md gives its format.
 
-use crate::system::{device::Driver, write_atomically};
+use crate::system::{
+    device::{Device, Driver},
+    read_if_present, write_atomically,
+};
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use serde::Serialize;
-use std::{fmt, fs, io, path::Path};
+use std::{fmt, path::Path};
 
 pub const PATH: &str = "/etc/ferroce/devices";
 const RXE_CFG_PATH: &str = "/var/lib/rxe/rxe";
@@ -30,6 +33,12 @@ impl fmt::Display for Entry {
 impl Entry {
     pub fn is_for(&self, netdev: &str, driver: Driver) -> bool {
         self.netdev == netdev && self.driver == driver
+    }
+
+    pub fn describes(&self, device: &Device) -> bool {
+        device
+            .netdev()
+            .is_some_and(|netdev| self.is_for(netdev, device.driver))
     }
 }
 
@@ -58,6 +67,18 @@ pub struct SavedList {
     /// What is on disk differs.
     changed: bool,
 }
+
+/// Whether systemd has the unit that makes the saved devices at boot.
+pub fn restored_at_boot() -> bool {
+    let folders = ["/etc", "/usr/local/lib", "/usr/lib", "/lib"];
+    folders.iter().any(|folder| {
+        Path::new(folder)
+            .join("systemd/system/ferroce.service")
+            .exists()
+    })
+}
+
+pub const HOW_TO_RESTORE: &str = "install the ferroce package, or run `sudo make install` in its checkout, or have `ferroce start` run at boot";
 
 fn is_separator(c: char) -> bool {
     c.is_whitespace() || ",;\"'\u{feff}\u{1a}".contains(c)
@@ -109,15 +130,6 @@ pub fn device_name(name: &str) -> Result<String> {
         "{name:?} cannot name a device: use up to 63 letters, digits, '_', '-' and '.', a letter or digit first, and not \"all\""
     );
     Ok(name.to_owned())
-}
-
-fn read_if_present(path: &str) -> Result<Option<Vec<u8>>> {
-    match fs::read(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        other => other
-            .map(Some)
-            .with_context(|| format!("cannot read {path}")),
-    }
 }
 
 impl SavedList {
@@ -173,6 +185,29 @@ impl SavedList {
             .iter()
             .filter_map(Line::entry)
             .find(|entry| entry.is_for(netdev, driver))
+    }
+
+    pub fn has(&self, device: &Device) -> bool {
+        self.entries().iter().any(|entry| entry.describes(device))
+    }
+
+    /// The entries that none of these devices answers to.
+    pub fn absent(&self, devices: &[Device]) -> Vec<Entry> {
+        let mut entries = self.entries();
+        entries.retain(|entry| !devices.iter().any(|device| entry.describes(device)));
+        entries
+    }
+
+    pub fn require_readable(&self) -> Result<()> {
+        let complaints = self.complaints();
+        ensure!(complaints.is_empty(), "{}", complaints.join("\nferroce: "));
+        Ok(())
+    }
+
+    pub fn warn(&self) {
+        for complaint in self.complaints() {
+            eprintln!("ferroce: warning: {complaint}");
+        }
     }
 
     pub fn owner_of(&self, name: &str) -> Option<&Entry> {

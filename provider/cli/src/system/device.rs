@@ -13,6 +13,7 @@ use netlink_sys::protocols::NETLINK_RDMA;
 use serde::{Deserialize, Serialize};
 use std::{
     fmt, io,
+    net::IpAddr,
     path::{Path, PathBuf},
 };
 
@@ -153,6 +154,25 @@ impl Device {
             Driver::Rxe => gid::table(&self.port(), self.interface.as_ref()),
             Driver::Siw => Vec::new(),
         }
+    }
+
+    /// The address that programs should use to reach this device.
+    pub fn address(&self) -> Option<IpAddr> {
+        match self.driver {
+            Driver::Rxe => Some(gid::best(&self.gids())?.address),
+            Driver::Siw => self
+                .interface
+                .as_ref()?
+                .routable()
+                .min_by_key(IpAddr::is_ipv6),
+        }
+    }
+
+    /// One of the driver's own counters.
+    pub fn counter(&self, name: &str) -> Option<u64> {
+        attribute(self.port().join("hw_counters").join(name))?
+            .parse()
+            .ok()
     }
 
     /// The major and minor number that the device's node must have.

@@ -11,8 +11,9 @@ use anyhow::{Context, Result, ensure};
 use std::{
     env, fs,
     io::Write,
-    os::unix::fs::PermissionsExt,
+    os::unix::{fs::PermissionsExt, process::CommandExt},
     path::{Path, PathBuf},
+    process::{Command, Stdio},
     thread,
     time::{Duration, Instant},
 };
@@ -28,6 +29,15 @@ pub fn require_root(action: &str) -> Result<()> {
 /// A sysfs attribute without its newline.
 pub fn attribute(path: impl AsRef<Path>) -> Option<String> {
     Some(fs::read_to_string(path).ok()?.trim().to_owned())
+}
+
+pub fn read_if_present(path: impl AsRef<Path>) -> Result<Option<Vec<u8>>> {
+    match fs::read(&path) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
+        other => other
+            .map(Some)
+            .with_context(|| format!("cannot read {}", path.as_ref().display())),
+    }
 }
 
 /// The paths in a folder, sorted. A folder that cannot be read has none.
@@ -49,6 +59,13 @@ pub fn find_program(name: &str) -> Option<PathBuf> {
         .chain(["/usr/sbin", "/sbin"].map(PathBuf::from))
         .map(|folder| folder.join(name))
         .find(|path| path.is_file())
+}
+
+/// This program again, for one of its hidden subcommands.
+pub fn own_command(arguments: &[&str]) -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("ferroce").args(arguments).stdin(Stdio::null());
+    command
 }
 
 /// Replaces a file so that a reader, or a crash, sees all of the old text or all of the new.
@@ -110,9 +127,7 @@ mod tests {
     fn a_shell_reads_a_quoted_word_back_unchanged() {
         for word in ["eth0", "", "a b", "it's", "$(id);`x`*"] {
             let script = format!("printf '[%s]' {}", shell_word(word));
-            let shell = std::process::Command::new("sh")
-                .args(["-c", &script])
-                .output();
+            let shell = Command::new("sh").args(["-c", &script]).output();
             assert_eq!(shell.unwrap().stdout, format!("[{word}]").into_bytes());
         }
     }

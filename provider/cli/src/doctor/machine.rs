@@ -1,0 +1,148 @@
+//! The checks that are about the machine rather than one device.
+
+use super::{Finding, local};
+use crate::{
+    saved::{self, Entry, SavedList},
+    status,
+    system::{
+        device::{self, Device, Driver},
+        interface::{self, Interface},
+        module, shell_word,
+    },
+};
+use anyhow::Result;
+
+pub fn examine(only: Option<&str>) -> Result<Vec<Finding>> {
+    let devices = only.map_or_else(device::list, |name| Ok(vec![device::find(name)?]))?;
+    let interfaces = interface::list()?;
+    let mut findings = Vec::new();
+    if interface::in_namespace() {
+        findings.extend(namespace(&devices));
+    } else if only.is_none() {
+        findings.extend(persistence(&devices, &interfaces));
+    }
+    if devices.is_empty() && !super::any_problem(&findings) {
+        let (cause, fix) = status::how_to_get_one(&interfaces);
+        let check = if Driver::ALL
+            .iter()
+            .any(|driver| module::available(driver.module()))
+        {
+            "device"
+        } else {
+            "module"
+        };
+        findings.push(Finding::problem(
+            check,
+            format!("there is no device: {cause}"),
+            fix,
+        ));
+    }
+    for device in &devices {
+        findings.extend(
+            local::examine(device)
+                .into_iter()
+                .map(|finding| finding.about(&device.name)),
+        );
+    }
+    Ok(findings)
+}
+
+fn namespace(devices: &[Device]) -> Option<Finding> {
+    let ours = |device: &&Device| device.interface.is_some();
+    let only_siw = devices.iter().any(|device| ours(&device))
+        && devices
+            .iter()
+            .filter(ours)
+            .all(|device| device.driver == Driver::Siw);
+    if only_siw || !module::available(Driver::Rxe.module()) {
+        None
+    } else if !module::loaded(Driver::Rxe.module()) {
+        let message = "this is a network namespace; whether rxe supports them shows once its module is loaded";
+        Some(Finding::warning(
+            "namespace",
+            message,
+            "sudo modprobe rdma_rxe",
+        ))
+    } else if !module::supports_namespaces(Driver::Rxe) {
+        let (cause, fix) = module::no_namespaces();
+        Some(Finding::problem("namespace", cause, fix))
+    } else if devices.is_empty() || devices.iter().any(|device| ours(&device)) {
+        Some(Finding::ok(
+            "namespace",
+            "this is a network namespace, and this kernel's rxe supports them",
+        ))
+    } else {
+        let message = "this kernel's rxe supports network namespaces, but every device belongs to another one";
+        Some(Finding::problem(
+            "namespace",
+            message,
+            "in this namespace: sudo ferroce add INTERFACE",
+        ))
+    }
+}
+
+fn persistence(devices: &[Device], interfaces: &[Interface]) -> Vec<Finding> {
+    let edit = format!("sudoedit {}", saved::PATH);
+    let list = match SavedList::load() {
+        Ok(list) => list,
+        Err(error) => return vec![Finding::problem("saved", format!("{error:#}"), edit)],
+    };
+    let mut findings: Vec<_> = list
+        .complaints()
+        .into_iter()
+        .map(|complaint| Finding::problem("saved", complaint, &edit))
+        .collect();
+    findings.extend(
+        list.absent(devices)
+            .iter()
+            .map(|entry| why_absent(entry, interfaces)),
+    );
+    for device in devices.iter().filter(|device| !list.has(device)) {
+        if let Some(netdev) = device.netdev() {
+            let fix = status::add_command(device.driver, &shell_word(netdev));
+            findings.push(
+                Finding::warning(
+                    "saved",
+                    "it is not saved, so it will be gone after a reboot",
+                    fix,
+                )
+                .about(&device.name),
+            );
+        }
+    }
+    if !list.entries().is_empty() && !saved::restored_at_boot() {
+        let message =
+            "ferroce.service is not installed, so the saved devices will be gone after a reboot";
+        findings.push(Finding::warning("saved", message, saved::HOW_TO_RESTORE));
+    }
+    findings
+}
+
+fn why_absent(entry: &Entry, interfaces: &[Interface]) -> Finding {
+    let absent = format!(
+        "the saved {} device on {} is absent",
+        entry.driver, entry.netdev
+    );
+    if !module::available(entry.driver.module()) {
+        let (cause, fix) = module::missing(entry.driver);
+        Finding::problem("module", format!("{absent}: {cause}"), fix)
+    } else if interfaces
+        .iter()
+        .all(|interface| interface.name != entry.netdev)
+    {
+        let message = format!(
+            "{absent}: {}",
+            interface::no_such(&entry.netdev, interfaces)
+        );
+        Finding::problem(
+            "saved",
+            message,
+            format!(
+                "bring the interface back, or: sudo ferroce remove {}",
+                shell_word(&entry.netdev)
+            ),
+        )
+    } else {
+        Finding::problem("saved", absent, "sudo ferroce start")
+    }
+}

@@ -1,0 +1,171 @@
+//! `ferroce status`.
+
+use crate::{
+    probe,
+    saved::{Entry, SavedList},
+    system::{
+        device::{self, Device, Driver},
+        gid::{self, Gid},
+        interface::{self, Interface},
+        module, shell_word,
+    },
+};
+use anyhow::Result;
+use serde::Serialize;
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+};
+use tabwriter::TabWriter;
+
+#[derive(Serialize)]
+struct Status {
+    devices: Vec<DeviceStatus>,
+    /// Saved, and not there now.
+    absent: Vec<Entry>,
+    interfaces: Vec<Interface>,
+}
+
+#[derive(Serialize)]
+struct DeviceStatus {
+    name: String,
+    #[serde(rename = "type")]
+    driver: Driver,
+    interface: Option<String>,
+    active: bool,
+    saved: bool,
+    address: Option<std::net::IpAddr>,
+    gid_index: Option<u8>,
+    gids: Vec<Gid>,
+    path_mtu: Option<u32>,
+    provider: Option<&'static str>,
+    provider_file: Option<PathBuf>,
+    /// Why the device would not open.
+    error: Option<String>,
+}
+
+fn describe(device: &Device, list: &SavedList) -> DeviceStatus {
+    let opened = probe::open(&device.name).opened;
+    let gids = device.gids();
+    let gid = gid::best(&gids);
+    DeviceStatus {
+        name: device.name.clone(),
+        driver: device.driver,
+        interface: device.netdev().map(str::to_owned),
+        active: device.active(),
+        saved: list.has(device),
+        address: device.address(),
+        gid_index: if device.driver == Driver::Siw {
+            Some(0)
+        } else {
+            gid.map(|gid| gid.index)
+        },
+        gids,
+        path_mtu: opened.as_ref().ok().map(|opened| opened.path_mtu),
+        provider: opened.as_ref().ok().map(probe::Opened::provider),
+        provider_file: opened
+            .as_ref()
+            .ok()
+            .map(|opened| opened.provider_file.clone()),
+        error: opened.err(),
+    }
+}
+
+pub fn show(json: bool) -> Result<()> {
+    let (devices, list) = (device::list()?, SavedList::load()?);
+    list.warn();
+    let status = Status {
+        devices: devices
+            .iter()
+            .map(|device| describe(device, &list))
+            .collect(),
+        absent: list.absent(&devices),
+        interfaces: interface::list()?,
+    };
+    if json {
+        println!("{}", serde_json::to_string_pretty(&status)?);
+    } else if status.devices.is_empty() && status.absent.is_empty() {
+        println!("There is no rxe or siw device.");
+        let (cause, fix) = how_to_get_one(&status.interfaces);
+        println!("{cause}\n  fix: {fix}");
+    } else {
+        print_table(&status)?;
+    }
+    Ok(())
+}
+
+/// What stands between this machine and its first device, and the command for it.
+pub fn how_to_get_one(interfaces: &[Interface]) -> (String, String) {
+    let Some(driver) = Driver::ALL
+        .into_iter()
+        .find(|driver| module::available(driver.module()))
+    else {
+        return module::missing(Driver::Rxe);
+    };
+    let names: Vec<_> = interfaces
+        .iter()
+        .map(|interface| interface.name.as_str())
+        .collect();
+    let ready = interfaces
+        .iter()
+        .find(|interface| interface.ethernet && interface.troubles().is_empty());
+    let netdev = ready.map_or_else(
+        || "INTERFACE".into(),
+        |interface| shell_word(&interface.name),
+    );
+    (
+        format!(
+            "none has been added; the interfaces are {}",
+            names.join(", ")
+        ),
+        add_command(driver, &netdev),
+    )
+}
+
+pub fn add_command(driver: Driver, netdev_word: &str) -> String {
+    let option = if driver == Driver::Siw {
+        "--type siw "
+    } else {
+        ""
+    };
+    format!("sudo ferroce add {option}{netdev_word}")
+}
+
+fn print_table(status: &Status) -> io::Result<()> {
+    fn cell(value: Option<impl ToString>) -> String {
+        value.map_or_else(|| "-".into(), |value| value.to_string())
+    }
+    let mut table = TabWriter::new(io::stdout());
+    writeln!(
+        table,
+        "DEVICE\tTYPE\tINTERFACE\tSTATE\tADDRESS\tGID-INDEX\tMTU\tSAVED\tPROVIDER"
+    )?;
+    for device in &status.devices {
+        let provider = match device.provider.zip(device.provider_file.as_ref()) {
+            Some((provider, file)) => format!("{provider} ({})", file.display()),
+            None => "none (`ferroce doctor` says why)".into(),
+        };
+        let row = [
+            device.name.clone(),
+            device.driver.to_string(),
+            cell(device.interface.as_ref()),
+            (if device.active { "active" } else { "down" }).into(),
+            cell(device.address),
+            cell(device.gid_index),
+            cell(device.path_mtu),
+            (if device.saved { "yes" } else { "no" }).into(),
+            provider,
+        ];
+        writeln!(table, "{}", row.join("\t"))?;
+    }
+    for entry in &status.absent {
+        writeln!(
+            table,
+            "{}\t{}\t{}\tabsent\t-\t-\t-\tyes\t-",
+            cell(entry.name.as_ref()),
+            entry.driver,
+            entry.netdev
+        )?;
+    }
+    table.flush()
+}
