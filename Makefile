@@ -2,13 +2,34 @@ TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 # libibverbs looks for a file named after its private ABI.
 PRIVATE_ABIS := 34 57 59 64 65
 
-.PHONY: all guest-programs
+BUILD_PACKAGES := gcc libc6-dev libclang-dev libibverbs-dev
+SANDBOX_PACKAGES := qemu-system-x86 python3 python3-pip kmod file iproute2 zstd
+DEMO_PACKAGES := ibverbs-utils rdmacm-utils perftest
+GUEST_PACKAGES := qemu-system-x86 mmdebstrap debian-archive-keyring e2fsprogs cpio kmod xz-utils librdmacm-dev
+LINT_PACKAGES := shellcheck python3-venv
+TEST_PACKAGES := $(sort $(BUILD_PACKAGES) $(SANDBOX_PACKAGES) $(DEMO_PACKAGES) $(GUEST_PACKAGES) $(LINT_PACKAGES))
+
+MAKEFLAGS += --no-print-directory
+.PHONY: all demo test test-all bench guest-programs
 
 all:
 	cargo build --release --workspace
 	@for abi in $(PRIVATE_ABIS); do ln -sf libferroce.so "$(TARGET)/release/libferroce-rdmav$$abi.so"; done
 
+demo:
+	@tests/need $(BUILD_PACKAGES) $(SANDBOX_PACKAGES) $(DEMO_PACKAGES)
+	@$(MAKE) all
+	"$(TARGET)/release/ferroce" sandbox -- tests/guest/demo
+
+test:
+	@tests/need $(TEST_PACKAGES)
+	@tests/everything
+
+test-all:
+	@tests/need $(TEST_PACKAGES)
+	@tests/everything --include-ignored
+
 guest-programs: all
-	$(MAKE) -s -j$$(nproc) -C tests/programs OUT=$(TARGET)/guest
+	$(MAKE) -j$$(nproc) -C tests/programs OUT=$(TARGET)/guest
 
 -include packaging/packaging.mk

@@ -50,8 +50,14 @@ impl Options {
     }
 }
 
-fn main() -> Result<ExitCode> {
-    let options = Options::parse();
+fn main() -> ExitCode {
+    run(&Options::parse()).unwrap_or_else(|error| {
+        eprintln!("{error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run(options: &Options) -> Result<ExitCode> {
     let mut guests = match options.peer {
         Some(_) => Guest::boot_pair(options.machine())?.into(),
         None => vec![Guest::boot(options.machine())?],

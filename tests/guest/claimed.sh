@@ -3,4 +3,5 @@
 if RDMAV_DRIVERS='' ibv_devinfo -d "$DEV" >/dev/null 2>&1; then
     fail "another provider serves $DEV"
 fi
-FERROCE_LOG=info with_ferroce ibv_devinfo -d "$DEV" || fail "ferroce did not claim $DEV"
+log=$(FERROCE_LOG=info with_ferroce ibv_devinfo -d "$DEV" 2>&1) || true
+[[ $log == *"$DEV is served by ferroce"* ]] || fail "ferroce did not claim $DEV: $log"

@@ -3,9 +3,9 @@
 packages=$(sed 's/#.*//' packages.common "packages.$SUITE" | xargs)
 bootstrap --variant=essential --include="$packages" --dpkgopt=force-unsafe-io
 
-suite=/usr/share/doc/rdma-core/tests
-find "$TREE$suite" -name '*.gz' -exec gunzip {} +
-chroot "$TREE" python3 -m compileall -q $suite
+tests=/usr/share/doc/rdma-core/tests
+find "$TREE$tests" -name '*.gz' -exec gunzip {} +
+chroot "$TREE" python3 -m compileall -q $tests
 chroot "$TREE" useradd --create-home --uid 1000 --shell /bin/bash tester
 echo guest >"$TREE/etc/hostname"
 printf '%s\n' '127.0.0.1 localhost guest' '10.0.0.1 first' '10.0.0.2 second' >"$TREE/etc/hosts"

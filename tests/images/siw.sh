@@ -5,9 +5,8 @@ series=$(grep -oE '^[0-9]+\.[0-9]+' <<<"$version")
 bootstrap --variant=essential --include="linux-headers-$version,linux-source-$series,make" --dpkgopt=force-unsafe-io
 
 mkdir "$TREE/siw"
-xz -T0 -dc "$TREE/usr/src/linux-source-$series.tar.xz" |
-    tar -x -C "$TREE/siw" --strip-components=5 --occurrence "linux-source-$series/drivers/infiniband/sw/siw" ||
-    test -e "$TREE/siw/Makefile" # xz is cut short once tar has the folder
+tar -x -I 'xz -T0' -f "$TREE/usr/src/linux-source-$series.tar.xz" -C "$TREE/siw" \
+    --strip-components=5 "linux-source-$series/drivers/infiniband/sw/siw"
 chroot "$TREE" make -j"$(nproc)" -C "/usr/src/linux-headers-$version" M=/siw \
     CONFIG_RDMA_SIW=m CONFIG_DEBUG_INFO_BTF_MODULES= KCFLAGS=-g0 modules
 

@@ -201,10 +201,16 @@ impl Run {
     pub fn execute(&self, kept: &mut Guests) -> Result<()> {
         host::build()?;
         let case = &self.case;
+        let on_stock = std::env::var_os("GUEST_STOCK").is_some();
+        let provider = if on_stock {
+            Provider::Stock
+        } else {
+            case.provider
+        };
         let mut guests = self.take_or_boot(kept)?;
         let prepared = guests
             .iter_mut()
-            .try_for_each(|guest| guest.reset(case.provider));
+            .try_for_each(|guest| guest.reset(provider));
         let verdict = prepared.and_then(|()| {
             for guest in &mut guests {
                 for (name, value) in &case.variables {
