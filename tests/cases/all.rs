@@ -5,11 +5,17 @@ use libtest_mimic::{Arguments, Trial};
 use std::process::ExitCode;
 use std::sync::{Arc, Mutex, PoisonError};
 
+mod layouts;
+mod programs;
+mod rdma_core_suite;
 mod runner;
 
 fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
     cases.extend(runner::cases());
+    cases.extend(programs::cases());
+    cases.extend(layouts::cases());
+    cases.extend(rdma_core_suite::cases());
     cases
 }
 
