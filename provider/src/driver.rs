@@ -129,8 +129,14 @@ pub enum Published {
 
 pub trait ReceiveRing: Send {
     /// Publishes one validated receive, and tells whether the ring was empty before. `length` is
-    /// the sum of the parts, or `i32::MAX` if that is less. ENOMEM if there is no room.
+    /// the sum of the parts, or `i32::MAX` if that is less. ENOMEM if there is no room. After an
+    /// error nothing has changed, and the same receive may be pushed again.
     fn push(&mut self, wr_id: u64, sges: &[Sge], length: u32) -> Result<bool>;
+
+    /// Called before a list is pushed, to mend what a failed resize left.
+    fn recover(&mut self) -> Result<()> {
+        Ok(())
+    }
 
     /// Applies `ibv_modify_srq`, and returns the capacity. After an error the ring still works.
     fn modify_srq(&mut self, kernel: Kernel, change: sys::ib_uverbs_modify_srq) -> Result<u32>;
@@ -152,6 +158,10 @@ pub trait QpWatch: Send + Sync {
 pub trait CompletionRing: Send {
     /// Removes up to `limit` entries, oldest first, passing each with its position among them.
     fn take(&mut self, limit: usize, sink: impl FnMut(usize, Completion)) -> Result<usize>;
+    /// Called before a poll, to mend what a failed resize left.
+    fn recover(&mut self) -> Result<()> {
+        Ok(())
+    }
     /// Drops the entries of a destroyed QP, and keeps the others in order.
     fn purge(&mut self, qp_num: u32);
     /// Returns the new capacity. After an error the ring and its entries are as they were.

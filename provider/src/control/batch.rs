@@ -63,7 +63,7 @@ impl<D: Driver> Sender<D> {
 impl<D: Driver> Qp<D> {
     #[inline(always)]
     pub fn start_batch(&self) {
-        match self.sender.lock() {
+        match self.sender.lock_unless_parked() {
             Some(mut sender) => {
                 sender.batch.stage = Stage::Empty;
                 sender.park();
@@ -81,40 +81,50 @@ impl<D: Driver> Qp<D> {
     /// Begins the batch's next request. `describe` gives its immediate or key, and its operands.
     #[inline(always)]
     pub fn add_request(&self, opcode: u32, describe: impl FnOnce() -> Result<(u32, Operands)>) {
-        self.sender.while_parked(|sender| {
-            if sender.finish_draft() == Stage::Failed {
-                return;
-            }
-            let (wr_id, flags) = self.public.next_request();
-            match describe().and_then(|(word, operands)| {
-                sender.begin(Request {
-                    wr_id,
-                    opcode,
-                    flags,
-                    word,
-                    operands,
-                })
-            }) {
-                Ok(draft) => (sender.batch.stage, sender.batch.draft) = (Stage::Drafting, draft),
-                Err(error) => sender.fail_batch(error),
-            }
-        });
+        self.sender.while_parked(
+            #[inline(always)]
+            |sender| {
+                if sender.finish_draft() == Stage::Failed {
+                    return;
+                }
+                let (wr_id, flags) = self.public.next_request();
+                let begun = match describe() {
+                    Ok((word, operands)) => sender.begin(Request {
+                        wr_id,
+                        opcode,
+                        flags,
+                        word,
+                        operands,
+                    }),
+                    Err(error) => Err(error),
+                };
+                match begun {
+                    Ok(draft) => {
+                        (sender.batch.stage, sender.batch.draft) = (Stage::Drafting, draft)
+                    }
+                    Err(error) => sender.fail_batch(error),
+                }
+            },
+        );
     }
 
     /// Adds to the batch's last request.
     #[inline(always)]
     pub fn amend_request(&self, step: impl FnOnce(&mut Sender<D>, &mut Draft) -> Result<()>) {
-        self.sender.while_parked(|sender| {
-            let mut draft = sender.batch.draft;
-            let result = match sender.batch.stage {
-                Stage::Drafting => step(sender, &mut draft),
-                _ => Err(error!(EINVAL, "a setter was called before any operation")),
-            };
-            match result {
-                Ok(()) => sender.batch.draft = draft,
-                Err(error) => sender.fail_batch(error),
-            }
-        });
+        self.sender.while_parked(
+            #[inline(always)]
+            |sender| {
+                let mut draft = sender.batch.draft;
+                let result = match sender.batch.stage {
+                    Stage::Drafting => step(sender, &mut draft),
+                    _ => Err(error!(EINVAL, "a setter was called before any operation")),
+                };
+                match result {
+                    Ok(()) => sender.batch.draft = draft,
+                    Err(error) => sender.fail_batch(error),
+                }
+            },
+        );
     }
 
     #[inline(always)]

@@ -122,7 +122,7 @@ impl<D: Driver> Cq<D> {
             ring.resize(entries)
                 .map(|size| self.public.set_capacity(size))
         });
-        (resized.unwrap_or_else(|| Err(super::poll::interrupted()))).map_err(|error| {
+        resized.map_err(|error| {
             error.explain(|errno| explain::resize_cq(self.context.kernel, entries, errno))
         })
     }

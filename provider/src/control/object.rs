@@ -64,6 +64,12 @@ impl Public<ibv_cq_ex> {
         unsafe { (*self.0.get()).cqe = capacity as i32 };
     }
 
+    /// The `wr_id` and status of the current completion. Called under the CQ's lock.
+    pub fn current(&self) -> (u64, u32) {
+        // SAFETY: these fields belong to the thread that is polling.
+        unsafe { ((*self.0.get()).wr_id, (*self.0.get()).status) }
+    }
+
     /// Called under the CQ's lock.
     #[inline(always)]
     pub fn set_current(&self, completion: &Completion) {

@@ -10,7 +10,6 @@ use super::context::EventFd;
 use super::cq::Cq;
 use super::object::{Public, build};
 use super::pd::Pd;
-use super::poll::interrupted;
 use super::qp_attr;
 use super::query::copy_fields;
 use super::receive::Receiver;
@@ -181,7 +180,7 @@ impl<D: Driver> Qp<D> {
     pub fn modify(&self, attr: &ibv_qp_attr, mask: u32) -> Result<()> {
         let change = qp_attr::to_kernel(self.handle, attr, mask)?;
         let state = (mask & IBV_QP_STATE != 0).then_some(attr.qp_state);
-        let apply = || {
+        let apply = || -> Result<()> {
             let _control = locked(&self.control);
             self.watch.modify(&change)?;
             if let Some(state) = state {
@@ -192,11 +191,10 @@ impl<D: Driver> Qp<D> {
         };
         let result = if state == Some(IBV_QPS_RESET) {
             // A reset wipes the rings, so no post may be half done.
-            let result = self.sender.lock_or_parked(|sender| {
-                self.receiver
-                    .lock_or_parked(|_| apply().inspect(|()| sender.spoil_batch()))
-            });
-            result.flatten().unwrap_or_else(|| Err(interrupted()))
+            self.sender.lock_or_parked(|sender| {
+                let _receiver = self.receiver.lock();
+                apply().inspect(|()| sender.spoil_batch())
+            })
         } else {
             apply()
         };

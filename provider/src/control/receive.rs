@@ -2,14 +2,14 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::poll::interrupted;
 use super::qp::Qp;
 use super::srq::Srq;
 use super::stranded::Side;
 use crate::abi::sys::IBV_QPS_RESET;
 use crate::abi::verbs::Sge;
 use crate::driver::{Driver, ReceiveRing};
-use crate::error::{Error, Result};
+use crate::error::{Errno, Error, Result};
+use crate::explain;
 use crate::request::{check_count, total_length};
 
 /// A linked list of work requests, from the one at hand on.
@@ -17,6 +17,8 @@ pub trait Listed {
     fn next(&self) -> Option<&Self>;
     fn wr_id(&self) -> u64;
     fn num_sge(&self) -> i32;
+    /// Some if the list is one request, which has one SGE.
+    fn sole_sge(&self) -> Option<Sge>;
     /// `count` is `num_sge`, once that has been checked.
     fn sges(&self, count: usize) -> Result<&[Sge]>;
 }
@@ -35,43 +37,85 @@ impl<D: Driver> Receiver<D> {
         Self { ring, max_sge }
     }
 
-    /// Sets `found_empty` if a request went into an empty ring.
+    /// Tells whether the ring was empty. The count of `sges` has been checked.
     #[inline(always)]
+    fn push(&mut self, wr_id: u64, sges: &[Sge]) -> Result<bool> {
+        // A buffer may be longer than any message, but the kernel counts in an `int`.
+        let length = total_length(sges).min(i32::MAX as u64) as u32;
+        self.ring
+            .as_mut()
+            .ok_or(Errno::ENOMEM)?
+            .push(wr_id, sges, length)
+    }
+
+    #[inline(always)]
+    fn try_one(&mut self, wr_id: u64, sge: Sge) -> Option<bool> {
+        if self.max_sge == 0 {
+            return None;
+        }
+        self.push(wr_id, &[sge]).ok()
+    }
+
+    /// Sets `found_empty` if a request went into an empty ring.
+    #[inline]
     fn post<'a, W: Listed>(
         &mut self,
         first: &'a W,
         field: &'static str,
         found_empty: &mut bool,
     ) -> Posted<'a, W> {
-        let Some(ring) = &mut self.ring else {
-            return Err((
-                first,
-                error!(ENOMEM, "the QP was created with a max_recv_wr of 0"),
-            ));
-        };
-        let mut push = |wr: &W| {
-            let sges = wr.sges(check_count(wr.num_sge().into(), self.max_sge, field)?)?;
-            // A buffer may be longer than any message, but the kernel counts in an `int`.
-            ring.push(
-                wr.wr_id(),
-                sges,
-                total_length(sges).min(i32::MAX as u64) as u32,
-            )
-        };
+        if let Some(ring) = &mut self.ring {
+            ring.recover().map_err(|error| (first, error))?;
+        }
         let mut wr = first;
         loop {
-            *found_empty |= push(wr).map_err(|error| (wr, error))?;
+            let sges = check_count(wr.num_sge().into(), self.max_sge, field)
+                .and_then(|count| wr.sges(count));
+            *found_empty |= sges
+                .and_then(|sges| self.push(wr.wr_id(), sges))
+                .map_err(|error| (wr, error))?;
             let Some(next) = wr.next() else { return Ok(()) };
             wr = next;
         }
     }
 }
 
+/// What receives are posted to.
+pub trait Receiving {
+    /// Posts one receive of one SGE, by far the commonest post, if nothing stands in the way. It
+    /// makes no call and so needs no stack frame. The result says whether `follow_up` is due; with
+    /// None nothing has changed, and `post` will find out why.
+    fn try_post_one(&self, wr_id: u64, sge: Sge) -> Option<bool>;
+    fn follow_up(&self);
+    fn post<'a, W: Listed>(&self, first: &'a W) -> Posted<'a, W>;
+}
+
 impl<D: Driver> Qp<D> {
     #[inline(always)]
-    pub fn post_recv<'a, W: Listed>(&self, first: &'a W) -> Posted<'a, W> {
-        let mut receiver = self.receiver.lock().ok_or_else(|| (first, interrupted()))?;
-        if D::PROGRAM_SETS_STATE && self.state.load(Relaxed) == IBV_QPS_RESET {
+    fn can_receive(&self) -> bool {
+        !D::PROGRAM_SETS_STATE || self.state.load(Relaxed) != IBV_QPS_RESET
+    }
+}
+
+impl<D: Driver> Receiving for Qp<D> {
+    #[inline(always)]
+    fn try_post_one(&self, wr_id: u64, sge: Sge) -> Option<bool> {
+        let found_empty = self
+            .receiver
+            .try_lock()
+            .filter(|_| self.can_receive())?
+            .try_one(wr_id, sge)?;
+        Some(self.may_be_stranded(found_empty))
+    }
+
+    fn follow_up(&self) {
+        self.suspect(Side::Receive);
+    }
+
+    #[inline(always)]
+    fn post<'a, W: Listed>(&self, first: &'a W) -> Posted<'a, W> {
+        let mut receiver = self.receiver.lock();
+        if !self.can_receive() {
             return Err((
                 first,
                 error!(
@@ -80,7 +124,7 @@ impl<D: Driver> Qp<D> {
                 ),
             ));
         }
-        if receiver.ring.is_none() && self.srq.is_some() {
+        if self.srq.is_some() {
             return Err((
                 first,
                 error!(EINVAL, "the QP uses an SRQ; post with ibv_post_srq_recv"),
@@ -89,17 +133,35 @@ impl<D: Driver> Qp<D> {
         let mut found_empty = false;
         let result = receiver.post(first, "max_recv_sge", &mut found_empty);
         drop(receiver);
-        self.after_post(Side::Receive, found_empty);
-        result
+        if self.may_be_stranded(found_empty) {
+            self.follow_up();
+        }
+        result.map_err(|(wr, error)| {
+            (
+                wr,
+                explain::full_queue(error, "max_recv_wr", self.cap().max_recv_wr),
+            )
+        })
     }
 }
 
-impl<D: Driver> Srq<D> {
+impl<D: Driver> Receiving for Srq<D> {
     #[inline(always)]
-    pub fn post_recv<'a, W: Listed>(&self, first: &'a W) -> Posted<'a, W> {
-        self.receiver
-            .lock()
-            .ok_or_else(|| (first, interrupted()))?
-            .post(first, "max_sge", &mut false)
+    fn try_post_one(&self, wr_id: u64, sge: Sge) -> Option<bool> {
+        self.receiver.try_lock()?.try_one(wr_id, sge).map(|_| false)
+    }
+
+    /// An SRQ does not fail with its QPs, so nothing is stranded in it.
+    fn follow_up(&self) {}
+
+    #[inline(always)]
+    fn post<'a, W: Listed>(&self, first: &'a W) -> Posted<'a, W> {
+        let result = self.receiver.lock().post(first, "max_sge", &mut false);
+        result.map_err(|(wr, error)| {
+            (
+                wr,
+                explain::full_queue(error, "max_wr", self.capacity.load(Relaxed)),
+            )
+        })
     }
 }

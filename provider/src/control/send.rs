@@ -148,7 +148,7 @@ impl<D: Driver> Qp<D> {
         let at_first = |error| (first, error);
         let mut sender = self
             .sender
-            .lock()
+            .lock_unless_parked()
             .ok_or_else(inside_own_batch)
             .map_err(at_first)?;
         self.check_can_send().map_err(at_first)?;
@@ -187,7 +187,9 @@ impl<D: Driver> Qp<D> {
         if published == Published::NeedDoorbell {
             published = self.ring_doorbell()?;
         }
-        self.after_post(Side::Send, published == Published::MaybeStranded);
+        if self.may_be_stranded(published == Published::MaybeStranded) {
+            self.suspect(Side::Send);
+        }
         Ok(())
     }
 

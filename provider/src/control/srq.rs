@@ -1,18 +1,18 @@
 //! Shared receive queues.
 
 use std::fmt;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use triomphe::Arc;
 
 use super::context::EventFd;
 use super::object::{Public, build};
 use super::pd::Pd;
-use super::poll::interrupted;
 use super::receive::Receiver;
 use crate::abi::libibverbs;
 use crate::abi::sys::*;
 use crate::driver::{Driver, ReceiveRing};
-use crate::error::Result;
+use crate::error::{Errno, Result};
 use crate::explain;
 use crate::kernel::{Object, SrqSpec};
 use crate::ring::Lock;
@@ -21,6 +21,7 @@ use crate::ring::Lock;
 pub struct Srq<D: Driver> {
     pub public: Public<libibverbs::Srq>,
     pub(super) receiver: Lock<Receiver<D>>,
+    pub(super) capacity: AtomicU32,
     pub(super) handle: u32,
     pd: Arc<Pd<D>>,
 }
@@ -60,6 +61,7 @@ impl<D: Driver> Srq<D> {
                     ..Default::default()
                 }),
                 receiver: Lock::new(Receiver::new(Some(new.ring), new.max_sge), pd.sharing()),
+                capacity: new.capacity.into(),
                 handle: new.handle,
                 pd: pd.clone(),
             })
@@ -86,11 +88,14 @@ impl<D: Driver> Srq<D> {
             srq_limit,
             ..Default::default()
         };
-        let result = self
-            .receiver
-            .lock_or_parked(|receiver| Some(receiver.ring.as_mut()?.modify_srq(kernel, change)));
-        let capacity = (result.flatten().unwrap_or_else(|| Err(interrupted())))
-            .map_err(|error| error.explain(|errno| explain::srq(kernel, attr, attr_mask, errno)))?;
+        let mut receiver = self.receiver.lock();
+        let capacity = (receiver
+            .ring
+            .as_mut()
+            .ok_or(Errno::EINVAL)?
+            .modify_srq(kernel, change))
+        .map_err(|error| error.explain(|errno| explain::srq(kernel, attr, attr_mask, errno)))?;
+        self.capacity.store(capacity, Relaxed);
         if attr_mask & IBV_SRQ_MAX_WR != 0 {
             attr.max_wr = capacity;
         }

@@ -244,16 +244,15 @@ impl<D: Driver> Qp<D> {
         }
     }
 
-    /// Called after each post, with no queue locked.
+    /// Asked after each post, with what the ring said of it.
     #[inline(always)]
-    pub(super) fn after_post(&self, side: Side, maybe_stranded: bool) {
-        if maybe_stranded | self.health.failure_seen.load(Relaxed) {
-            self.suspect(side);
-        }
+    pub(super) fn may_be_stranded(&self, found_empty: bool) -> bool {
+        found_empty | self.health.failure_seen.load(Relaxed)
     }
 
+    /// Called with no queue locked.
     #[inline(never)]
-    fn suspect(&self, side: Side) {
+    pub(super) fn suspect(&self, side: Side) {
         let members = &self.cq(side).members;
         let urgent = || self.health.failure_seen.load(Relaxed) || members.sleeps.load(Relaxed);
         if !urgent() && after_publishing(|| self.position(side).load(Relaxed)) == UNLISTED {

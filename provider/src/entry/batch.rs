@@ -170,18 +170,22 @@ extern "C" fn wr_flush<D: Driver>(
 
 extern "C" fn wr_atomic_write<D: Driver>(qp: &Qp<D>, rkey: u32, addr: u64, value: *mut c_void) {
     qp.add_request(WR_ATOMIC_WRITE, || Ok((0, Operands::Remote { addr, rkey })));
-    set_data(qp, |sender, draft| {
-        set_inline(
-            sender,
-            draft,
-            &[ibv_data_buf {
-                addr: value,
-                length: size_of::<u64>(),
-            }],
-        )?;
-        draft.sealed = true;
-        Ok(())
-    });
+    set_data(
+        qp,
+        #[inline(always)]
+        |sender, draft| {
+            set_inline(
+                sender,
+                draft,
+                &[ibv_data_buf {
+                    addr: value,
+                    length: size_of::<u64>(),
+                }],
+            )?;
+            draft.sealed = true;
+            Ok(())
+        },
+    );
 }
 
 extern "C" fn wr_send_tso<D: Driver>(qp: &Qp<D>) {
@@ -193,20 +197,24 @@ extern "C" fn wr_set_xrc_srqn<D: Driver>(qp: &Qp<D>) {
 }
 
 extern "C" fn wr_set_ud_addr<D: Driver>(qp: &Qp<D>, ah: *mut ibv_ah, qp_num: u32, qkey: u32) {
-    qp.amend_request(|sender, draft| {
-        sender.set_destination(draft, address(&qp.pd.context, ah)?, qp_num, qkey)
-    });
+    qp.amend_request(
+        #[inline(always)]
+        |sender, draft| sender.set_destination(draft, address(&qp.pd.context, ah)?, qp_num, qkey),
+    );
 }
 
 #[inline(always)]
 fn set_data<D: Driver>(qp: &Qp<D>, set: impl FnOnce(&mut Sender<D>, &mut Draft) -> Result<()>) {
-    qp.amend_request(|sender, draft| {
-        if draft.sealed {
-            Ok(())
-        } else {
-            set(sender, draft)
-        }
-    });
+    qp.amend_request(
+        #[inline(always)]
+        |sender, draft| {
+            if draft.sealed {
+                Ok(())
+            } else {
+                set(sender, draft)
+            }
+        },
+    );
 }
 
 #[inline(always)]
@@ -221,24 +229,32 @@ fn set_inline<D: Driver>(
 
 /// Every send queue has room for one SGE.
 extern "C" fn wr_set_sge<D: Driver>(qp: &Qp<D>, lkey: u32, addr: u64, length: u32) {
-    set_data(qp, |sender, draft| {
-        sender.set_sges(draft, &[Sge { addr, length, lkey }])
-    });
+    set_data(
+        qp,
+        #[inline(always)]
+        |sender, draft| sender.set_sges(draft, &[Sge { addr, length, lkey }]),
+    );
 }
 
 extern "C" fn wr_set_sge_list<D: Driver>(qp: &Qp<D>, count: i64, list: ListArg<Sge>) {
-    set_data(qp, |sender, draft| {
-        sender.set_sges(
-            draft,
-            list.get(sender.limits.check_sge_count(count)?, "sg_list")?,
-        )
-    });
+    set_data(
+        qp,
+        #[inline(always)]
+        |sender, draft| {
+            sender.set_sges(
+                draft,
+                list.get(sender.limits.check_sge_count(count)?, "sg_list")?,
+            )
+        },
+    );
 }
 
 extern "C" fn wr_set_inline_data<D: Driver>(qp: &Qp<D>, addr: *mut c_void, length: usize) {
-    set_data(qp, |sender, draft| {
-        set_inline(sender, draft, &[ibv_data_buf { addr, length }])
-    });
+    set_data(
+        qp,
+        #[inline(always)]
+        |sender, draft| set_inline(sender, draft, &[ibv_data_buf { addr, length }]),
+    );
 }
 
 extern "C" fn wr_set_inline_data_list<D: Driver>(
@@ -246,11 +262,15 @@ extern "C" fn wr_set_inline_data_list<D: Driver>(
     count: i64,
     list: ListArg<ibv_data_buf>,
 ) {
-    set_data(qp, |sender, draft| {
-        set_inline(
-            sender,
-            draft,
-            list.get(sender.limits.check_piece_count(count)?, "buf_list")?,
-        )
-    });
+    set_data(
+        qp,
+        #[inline(always)]
+        |sender, draft| {
+            set_inline(
+                sender,
+                draft,
+                list.get(sender.limits.check_piece_count(count)?, "buf_list")?,
+            )
+        },
+    );
 }

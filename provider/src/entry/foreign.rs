@@ -304,6 +304,13 @@ macro_rules! listed {
             }
 
             #[inline(always)]
+            fn sole_sge(&self) -> Option<Sge> {
+                let sole = self.0.next.is_null() && self.0.num_sge == 1;
+                // SAFETY: null, or the one SGE that the program says is there.
+                sole.then(|| unsafe { self.0.sg_list.cast::<Sge>().as_ref() }).flatten().copied()
+            }
+
+            #[inline(always)]
             fn sges(&self, count: usize) -> Result<&[Sge]> {
                 ListArg(self.0.sg_list.cast()).get(count, "sg_list")
             }
@@ -313,6 +320,12 @@ macro_rules! listed {
 listed!(SendWr, RecvWr);
 
 impl SendWr {
+    /// A send, a write or a read, with or without an immediate.
+    #[inline(always)]
+    pub fn is_plain_transfer(&self) -> bool {
+        self.0.opcode <= IBV_WR_RDMA_READ
+    }
+
     #[inline(always)]
     pub fn request(&self) -> Result<Request> {
         let ibv_send_wr {

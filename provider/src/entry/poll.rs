@@ -4,6 +4,7 @@
 //! no lock and no stack frame.
 
 use std::ffi::c_int;
+use std::hint::black_box;
 use std::mem::{MaybeUninit, offset_of};
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -11,6 +12,7 @@ use super::foreign::{ListArg, put};
 use crate::abi::sys::{ibv_cq_ex, ibv_poll_cq_attr};
 use crate::abi::verbs::Completion;
 use crate::control::cq::Cq;
+use crate::control::poll::Step;
 use crate::driver::Driver;
 use crate::error::Result;
 
@@ -64,7 +66,10 @@ extern "C" fn start_busy_poll<D: Driver>(cq: &Cq<D>, comp_mask: u32) -> c_int {
 }
 
 extern "C" fn next_poll<D: Driver>(cq: &Cq<D>) -> c_int {
-    found("ibv_next_poll", cq, cq.next_poll())
+    match cq.next_poll() {
+        Some(result) => found("ibv_next_poll", cq, result),
+        None => no_batch(cq),
+    }
 }
 
 extern "C" fn end_poll<D: Driver>(cq: &Cq<D>) {
@@ -72,15 +77,42 @@ extern "C" fn end_poll<D: Driver>(cq: &Cq<D>) {
 }
 
 #[inline(always)]
-fn found<D: Driver>(verb: &str, cq: &Cq<D>, result: Result<bool>) -> c_int {
+fn found<D: Driver>(verb: &str, cq: &Cq<D>, result: Result<Step>) -> c_int {
     match result {
-        Ok(true) => 0,
-        Ok(false) => libc::ENOENT,
+        Ok(Step::Found) => 0,
+        Ok(Step::FoundNotable) => annotate(cq),
+        Ok(Step::Empty) => libc::ENOENT,
         Err(error) => error.report(verb, cq),
     }
 }
 
-/// The answer for what neither driver has: vendor errors, LIDs, service levels, VLANs, flow tags.
+#[cold]
+#[inline(never)]
+extern "C" fn annotate<D: Driver>(cq: &Cq<D>) -> c_int {
+    cq.annotate();
+    // Opaque, so that the caller jumps here instead of calling and returning a zero of its own.
+    black_box(0)
+}
+
+#[cold]
+#[inline(never)]
+extern "C" fn no_batch<D: Driver>(cq: &Cq<D>) -> c_int {
+    error!(EINVAL, "this thread has no batch open: call ibv_start_poll").report("ibv_next_poll", cq)
+}
+
+extern "C" fn read_field<D: Driver, const OFFSET: usize>(cq: &Cq<D>) -> u32 {
+    cq.current.field::<OFFSET>()
+}
+
+extern "C" fn read_device_time<D: Driver>(cq: &Cq<D>) -> u64 {
+    cq.current.device_time.load(Relaxed)
+}
+
+extern "C" fn read_wall_time<D: Driver>(cq: &Cq<D>) -> u64 {
+    cq.current.wall_time.load(Relaxed)
+}
+
+/// The answer for what neither driver has: LIDs, service levels, VLANs, flow tags.
 extern "C" fn read_zero() -> u64 {
     0
 }
@@ -97,23 +129,16 @@ pub fn extended_calls<D: Driver>() -> ibv_cq_ex {
             )
         };
     }
-    macro_rules! readers {
-        ($($slot:ident: $field:ident as $integer:ty),*) => {$({
-            extern "C" fn read<D: Driver>(cq: &Cq<D>) -> $integer {
-                cq.current.$field.load(Relaxed)
-            }
-            set!($slot = read::<D>);
-        })*};
+    macro_rules! fields {
+        ($($slot:ident: $field:ident),*) => { $(set!($slot = read_field::<D, { offset_of!(Completion, $field) }>);)* };
     }
     set!(start_poll = start_poll::<D>);
     set!(next_poll = next_poll::<D>);
     set!(end_poll = end_poll::<D>);
-    readers!(
-        read_opcode: opcode as u32, read_byte_len: byte_len as u32, read_imm_data: imm_data as u32,
-        read_qp_num: qp_num as u32, read_src_qp: src_qp as u32, read_wc_flags: wc_flags as u32,
-        read_completion_ts: device_time as u64, read_completion_wallclock_ns: wall_time as u64
-    );
-    set!(read_vendor_err = read_zero);
+    fields!(read_opcode: opcode, read_vendor_err: vendor_err, read_byte_len: byte_len, read_imm_data: imm_data);
+    fields!(read_qp_num: qp_num, read_src_qp: src_qp, read_wc_flags: wc_flags);
+    set!(read_completion_ts = read_device_time::<D>);
+    set!(read_completion_wallclock_ns = read_wall_time::<D>);
     set!(read_slid = read_zero);
     set!(read_sl = read_zero);
     set!(read_dlid_path_bits = read_zero);

@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::fmt::Display;
+use std::hint::black_box;
 use std::mem::MaybeUninit;
 
 use super::foreign::{RecvWr, SendWr, address, binding, inline_data, qp_of_window};
@@ -9,7 +10,7 @@ use super::{given, status};
 use crate::abi::sys::*;
 use crate::control::mw::next_rkey;
 use crate::control::qp::Qp;
-use crate::control::receive::{Listed, Posted};
+use crate::control::receive::{Listed, Posted, Receiving};
 use crate::control::send::Sender;
 use crate::control::srq::Srq;
 use crate::driver::Driver;
@@ -31,10 +32,15 @@ fn post_list<'a, W: Listed>(
         Ok(()) => (None, 0),
         Err((wr, error)) => (Some(wr), report(verb, queue, wr.wr_id(), error)),
     };
+    set_bad_wr(bad_wr, refused);
+    errno
+}
+
+#[inline(always)]
+fn set_bad_wr<'a, W>(bad_wr: BadWr<'a, '_, W>, refused: Option<&'a W>) {
     if let Some(bad_wr) = bad_wr {
         bad_wr.write(refused);
     }
-    errno
 }
 
 #[cold]
@@ -48,15 +54,41 @@ pub extern "C" fn post_send<'a, D: Driver>(
     list: Option<&'a SendWr>,
     bad_wr: BadWr<'a, '_, SendWr>,
 ) -> c_int {
-    post_list("ibv_post_send", qp, list, bad_wr, |first| {
-        qp.post_send(first, |sender, wr| {
-            stage(qp, sender, wr).map(|()| wr.next())
-        })
-    })
+    post_list(
+        "ibv_post_send",
+        qp,
+        list,
+        bad_wr,
+        #[inline(always)]
+        |first| {
+            qp.post_send(
+                first,
+                #[inline(always)]
+                |sender, wr| stage(qp, sender, wr).map(|()| wr.next()),
+            )
+        },
+    )
+}
+
+/// A function of its own until late in compiling: its `&mut` then tells the compiler that writing
+/// an entry does not change the ring's shape.
+#[inline]
+fn stage<D: Driver>(qp: &Qp<D>, sender: &mut Sender<D>, wr: &SendWr) -> Result<()> {
+    if wr.is_plain_transfer() {
+        stage_any(qp, sender, wr)
+    } else {
+        stage_rare(qp, sender, wr)
+    }
+}
+
+/// Keeps the rarer operations out of the copy of `stage_any` that sends, writes and reads use.
+#[inline(never)]
+fn stage_rare<D: Driver>(qp: &Qp<D>, sender: &mut Sender<D>, wr: &SendWr) -> Result<()> {
+    stage_any(qp, sender, wr)
 }
 
 #[inline(always)]
-fn stage<D: Driver>(qp: &Qp<D>, sender: &mut Sender<D>, wr: &SendWr) -> Result<()> {
+fn stage_any<D: Driver>(qp: &Qp<D>, sender: &mut Sender<D>, wr: &SendWr) -> Result<()> {
     let request = wr.request()?;
     let mut draft = sender.begin(request)?;
     if draft.lacks_destination {
@@ -81,9 +113,7 @@ pub extern "C" fn post_recv<'a, D: Driver>(
     list: Option<&'a RecvWr>,
     bad_wr: BadWr<'a, '_, RecvWr>,
 ) -> c_int {
-    post_list("ibv_post_recv", qp, list, bad_wr, |first| {
-        qp.post_recv(first)
-    })
+    receive::<_, false>(qp, list, bad_wr)
 }
 
 pub extern "C" fn post_srq_recv<'a, D: Driver>(
@@ -91,9 +121,55 @@ pub extern "C" fn post_srq_recv<'a, D: Driver>(
     list: Option<&'a RecvWr>,
     bad_wr: BadWr<'a, '_, RecvWr>,
 ) -> c_int {
-    post_list("ibv_post_srq_recv", srq, list, bad_wr, |first| {
-        srq.post_recv(first)
-    })
+    receive::<_, true>(srq, list, bad_wr)
+}
+
+#[inline(always)]
+fn receive<'a, Q: Receiving + Display, const SHARED: bool>(
+    queue: &Q,
+    list: Option<&'a RecvWr>,
+    bad_wr: BadWr<'a, '_, RecvWr>,
+) -> c_int {
+    if let Some(wr) = list
+        && let Some(sge) = wr.sole_sge()
+        && let Some(follow_up_is_due) = queue.try_post_one(wr.wr_id(), sge)
+    {
+        set_bad_wr(bad_wr, None);
+        return if follow_up_is_due {
+            follow_up(queue)
+        } else {
+            0
+        };
+    }
+    receive_list::<Q, SHARED>(queue, list, bad_wr)
+}
+
+#[inline(never)]
+extern "C" fn follow_up<Q: Receiving>(queue: &Q) -> c_int {
+    queue.follow_up();
+    // Opaque, so that the caller jumps here instead of calling and returning a zero of its own.
+    black_box(0)
+}
+
+#[inline(never)]
+extern "C" fn receive_list<'a, Q: Receiving + Display, const SHARED: bool>(
+    queue: &Q,
+    list: Option<&'a RecvWr>,
+    bad_wr: BadWr<'a, '_, RecvWr>,
+) -> c_int {
+    let verb = if SHARED {
+        "ibv_post_srq_recv"
+    } else {
+        "ibv_post_recv"
+    };
+    post_list(
+        verb,
+        queue,
+        list,
+        bad_wr,
+        #[inline(always)]
+        |first| queue.post(first),
+    )
 }
 
 /// Binds a type 1 window, whose new key the provider chooses.

@@ -17,7 +17,7 @@ pub use memory::reg_mr;
 pub use transition::modify_qp;
 
 use crate::abi::sys::{IBV_QPT_UD, ibv_qp_type};
-use crate::error::Errno;
+use crate::error::{Errno, Error};
 use crate::kernel::Object;
 
 pub fn destroy(object: Object, errno: Errno) -> Option<String> {
@@ -36,6 +36,14 @@ pub fn destroy(object: Object, errno: Errno) -> Option<String> {
         _ => return None,
     };
     Some(cause.into())
+}
+
+#[cold]
+pub fn full_queue(error: Error, field: &str, capacity: u32) -> Error {
+    error.explain(|errno| {
+        (errno == Errno::ENOMEM)
+            .then(|| format!("the queue is full: {field} is {capacity}; wait for completions"))
+    })
 }
 
 pub fn attach_multicast(qp_type: ibv_qp_type, gid: [u8; 16], errno: Errno) -> Option<String> {

@@ -60,7 +60,7 @@ impl Kernel {
     pub fn query_device(self) -> Result<ib_uverbs_ex_query_device_resp> {
         let extended = IB_USER_VERBS_EX_CMD_QUERY_DEVICE | IB_USER_VERBS_CMD_FLAG_EXTENDED;
         match self.invoke(extended, &ib_uverbs_ex_query_device::default()) {
-            // The software drivers of Linux 5.10 offer no extended commands.
+            // Early releases of Linux 5.10 offer extended commands only on drivers that ask.
             Err(error) if error.errno == Errno::EOPNOTSUPP => {
                 let base: ib_uverbs_query_device_resp = self.invoke(
                     IB_USER_VERBS_CMD_QUERY_DEVICE,

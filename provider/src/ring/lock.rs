@@ -3,8 +3,10 @@
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use super::owner::Owner;
 
@@ -17,7 +19,10 @@ pub enum Sharing {
 
 pub struct Lock<T> {
     owner: Owner,
-    sharing: Sharing,
+    /// Not zero while no other thread can want the lock.
+    alone: &'static AtomicU8,
+    /// Zero under a promise: every thread then counts as the same one, so a batch may move.
+    thread_mask: usize,
     value: UnsafeCell<T>,
 }
 
@@ -28,40 +33,56 @@ pub struct Guard<'a, T>(&'a Lock<T>);
 
 impl<T> Lock<T> {
     pub fn new(value: T, sharing: Sharing) -> Self {
+        static PROMISED: AtomicU8 = AtomicU8::new(1);
+        let (alone, thread_mask) = match sharing {
+            Sharing::AnyThread => (process_has_one_thread(), usize::MAX),
+            Sharing::OneThreadAtATime => (&PROMISED, 0),
+        };
         Self {
             owner: Owner::new(),
-            sharing,
+            alone,
+            thread_mask,
             value: UnsafeCell::new(value),
         }
     }
 
-    /// Under a promise every thread counts as the same one, so a batch may move between threads.
     #[inline(always)]
     fn token(&self) -> usize {
-        match self.sharing {
-            Sharing::AnyThread => this_thread(),
-            Sharing::OneThreadAtATime => 2,
-        }
+        this_thread() & self.thread_mask
     }
 
-    /// None if this thread holds the lock already.
     #[inline(always)]
-    pub fn lock(&self) -> Option<Guard<'_, T>> {
-        let token = self.token();
-        let acquired = match self.sharing {
-            Sharing::AnyThread => self.owner.try_acquire(token) || self.owner.acquire(token),
-            Sharing::OneThreadAtATime => self.owner.try_acquire_alone(token),
+    pub fn try_lock(&self) -> Option<Guard<'_, T>> {
+        let acquired = match self.alone.load(Relaxed) {
+            0 => self.owner.try_acquire(),
+            _ => self.owner.try_acquire_alone(),
         };
         acquired.then(|| Guard(self))
+    }
+
+    /// For a lock that is never parked.
+    #[inline(always)]
+    pub fn lock(&self) -> Guard<'_, T> {
+        self.try_lock().unwrap_or_else(|| self.wait())
+    }
+
+    /// None if this thread has parked the lock.
+    #[inline(always)]
+    pub fn lock_unless_parked(&self) -> Option<Guard<'_, T>> {
+        self.try_lock()
+            .or_else(|| (!self.owner.is_parked_by(self.token())).then(|| self.wait()))
+    }
+
+    #[inline(always)]
+    fn wait(&self) -> Guard<'_, T> {
+        self.owner.acquire();
+        Guard(self)
     }
 
     /// Runs `work`, which must not use this lock, if this thread parked it. It stays parked.
     #[inline(always)]
     pub fn while_parked<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
-        // SAFETY: this thread holds the lock, and parking ended its guard's borrow.
-        self.owner
-            .is_parked_by(self.token())
-            .then(|| work(unsafe { &mut *self.value.get() }))
+        Some(work(&mut ManuallyDrop::new(self.resume()?)))
     }
 
     /// Takes back the guard that this thread parked.
@@ -70,14 +91,31 @@ impl<T> Lock<T> {
         self.owner.is_parked_by(self.token()).then(|| Guard(self))
     }
 
-    /// Runs `work` under the lock, even if this thread has parked it. None only if the thread
-    /// interrupted its own call, from a signal handler.
-    pub fn lock_or_parked<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
-        match self.lock() {
-            Some(mut guard) => Some(work(&mut guard)),
-            None => self.while_parked(work),
-        }
+    /// Runs `work` under the lock, even if this thread has parked it, and leaves it as it was.
+    #[inline(always)]
+    pub fn lock_or_parked<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
+        let taken = self.lock_unless_parked();
+        let result = work(&mut ManuallyDrop::new(Guard(self)));
+        drop(taken);
+        result
     }
+}
+
+/// glibc's flag, which it clears before it starts a second thread. A lock taken while the flag is
+/// set still marks its word, so that a thread started meanwhile waits. Before glibc 2.32 there is
+/// no flag, and every process counts as having many threads.
+fn process_has_one_thread() -> &'static AtomicU8 {
+    static UNKNOWN: AtomicU8 = AtomicU8::new(0);
+    static FLAG: LazyLock<&AtomicU8> = LazyLock::new(|| {
+        // SAFETY: the symbol is a public `char`, which is written only while one thread exists.
+        unsafe {
+            libc::dlsym(libc::RTLD_DEFAULT, c"__libc_single_threaded".as_ptr())
+                .cast::<AtomicU8>()
+                .as_ref()
+        }
+        .unwrap_or(&UNKNOWN)
+    });
+    *FLAG
 }
 
 impl<T> Guard<'_, T> {

@@ -1,5 +1,6 @@
-//! Access to mapped rings. The other side may write at any time, so every access is atomic and
-//! no `&mut` to the memory ever exists.
+//! Access to mapped rings. The other side may write at any time, so no `&mut` to the memory ever
+//! exists. Indices and flags are atomics; they say whose turn it is with the rest of an entry,
+//! which is copied a word at a time.
 #![allow(unsafe_code)]
 
 use std::mem::MaybeUninit;
@@ -107,60 +108,65 @@ impl<const HEAD: usize, const MIN: usize> Slots<HEAD, MIN> {
 pub struct Slot<'a, const MIN: usize>(&'a [AtomicU64]);
 
 impl<'a, const MIN: usize> Slot<'a, MIN> {
-    /// The words from `OFFSET` to the end of the entry.
+    /// Where the bytes from `OFFSET` on start, and how many there are.
     #[inline(always)]
-    fn tail<const OFFSET: usize>(self) -> &'a [AtomicU64] {
+    fn tail<const OFFSET: usize>(self) -> (*mut u64, usize) {
         const { assert!(OFFSET.is_multiple_of(WORD) && OFFSET <= MIN) };
-        // SAFETY: `Slots::new` checked the size. Knowing it, the compiler drops the bounds checks.
-        unsafe { std::hint::assert_unchecked(self.0.len() >= MIN / WORD) };
-        &self.0[OFFSET / WORD..]
+        (
+            self.0
+                .as_ptr()
+                .cast::<u64>()
+                .cast_mut()
+                .wrapping_byte_add(OFFSET),
+            size_of_val(self.0) - OFFSET,
+        )
     }
 
     #[inline(always)]
     pub fn word<const OFFSET: usize>(self) -> &'a AtomicU64 {
         const { assert!(OFFSET < MIN) };
-        &self.tail::<OFFSET>()[0]
+        // SAFETY: within the `MIN` bytes that `Slots::new` checked.
+        unsafe { AtomicU64::from_ptr(self.tail::<OFFSET>().0) }
     }
 
     #[inline(always)]
     pub fn write<const OFFSET: usize, T: Plain>(self, value: T) {
         const { assert!(OFFSET + size_of::<T>() <= MIN) };
-        store(self.tail::<OFFSET>(), &value);
+        // SAFETY: within the `MIN` bytes that `Slots::new` checked.
+        unsafe { store(self.tail::<OFFSET>().0, value) };
     }
 
     #[inline(always)]
     pub fn read<const OFFSET: usize, T: Plain>(self) -> T {
         const { assert!(OFFSET + size_of::<T>() <= MIN && size_of::<T>().is_multiple_of(WORD)) };
         let mut value = MaybeUninit::<T>::uninit();
-        let words = value.as_mut_ptr().cast::<u64>();
-        for (index, word) in self.tail::<OFFSET>()[..size_of::<T>() / WORD]
-            .iter()
-            .enumerate()
-        {
-            // SAFETY: `index` counts the words of `value`.
-            unsafe { words.add(index).write_unaligned(word.load(Relaxed)) };
+        let (from, to) = (self.tail::<OFFSET>().0, value.as_mut_ptr().cast::<u64>());
+        // SAFETY: within the `MIN` bytes that `Slots::new` checked. Every word of the value is
+        // written, and any bytes are a valid `Plain` value.
+        unsafe {
+            for index in 0..size_of::<T>() / WORD {
+                to.add(index)
+                    .write_unaligned(from.add(index).read_volatile());
+            }
+            value.assume_init()
         }
-        // SAFETY: every word was written, and any bytes are a valid `Plain` value.
-        unsafe { value.assume_init() }
     }
 
     /// Writes as many items as fit. Callers check the count against the queue's limits.
     #[inline(always)]
     pub fn write_list<const OFFSET: usize, T: Plain>(self, items: impl Iterator<Item = T>) {
-        for (words, item) in self
-            .tail::<OFFSET>()
-            .chunks_exact(size_of::<T>() / WORD)
-            .zip(items)
-        {
-            store(words, &item);
+        let (start, room) = self.tail::<OFFSET>();
+        for (index, item) in items.take(room / size_of::<T>()).enumerate() {
+            // SAFETY: no more items are taken than fit.
+            unsafe { store(start.byte_add(index * size_of::<T>()), item) };
         }
     }
 
     /// Writes the parts end to end, stopping at the first that does not fit.
     #[inline(always)]
     pub fn write_bytes<'b, const OFFSET: usize>(self, parts: impl Iterator<Item = &'b [u8]>) {
-        let words = self.tail::<OFFSET>();
-        let (mut next, mut room) = (words.as_ptr().cast::<u8>().cast_mut(), size_of_val(words));
+        let (start, mut room) = self.tail::<OFFSET>();
+        let mut next = start.cast::<u8>();
         for part in parts {
             let Some(rest) = room.checked_sub(part.len()) else {
                 return;
@@ -182,13 +188,22 @@ impl<'a, const MIN: usize> Slot<'a, MIN> {
     }
 }
 
+/// Stores whole words, where the compiler would store each field. They are volatile and not
+/// atomic, since after each atomic store the compiler would load the ring's shape again.
+///
+/// # Safety
+///
+/// `to` is aligned, and has room for a `T` that may be written.
 #[inline(always)]
-fn store<T: Plain>(words: &[AtomicU64], value: &T) {
+unsafe fn store<T: Plain>(to: *mut u64, value: T) {
     const { assert!(size_of::<T>().is_multiple_of(WORD)) };
-    let source = std::ptr::from_ref(value).cast::<u64>();
-    for (index, word) in words.iter().take(size_of::<T>() / WORD).enumerate() {
-        // SAFETY: `index` counts the words of `value`, which has no padding.
-        word.store(unsafe { source.add(index).read_unaligned() }, Relaxed);
+    let from = (&raw const value).cast::<u64>();
+    for index in 0..size_of::<T>() / WORD {
+        // SAFETY: `index` counts the words of a `T`, which has no padding.
+        unsafe {
+            to.add(index)
+                .write_volatile(from.add(index).read_unaligned())
+        };
     }
 }
 
@@ -204,4 +219,34 @@ pub fn from_word<T: Plain>(word: u64) -> T {
     const { assert!(size_of::<T>() == WORD) };
     // SAFETY: the sizes are equal, and any bytes are a valid `Plain` value.
     unsafe { std::mem::transmute_copy(&word) }
+}
+
+/// A caller's array, filled from the start.
+pub struct Filling<'a, T> {
+    places: &'a mut [MaybeUninit<T>],
+    count: usize,
+}
+
+impl<'a, T: Plain> Filling<'a, T> {
+    #[inline(always)]
+    pub fn new(places: &'a mut [MaybeUninit<T>]) -> Self {
+        Self { places, count: 0 }
+    }
+
+    /// Does nothing when the array is full.
+    #[inline(always)]
+    pub fn push(&mut self, value: T) {
+        const { assert!(align_of::<T>() == WORD) };
+        if let Some(place) = self.places.get_mut(self.count) {
+            // SAFETY: the place is a `T`.
+            unsafe { store(place.as_mut_ptr().cast(), value) };
+            self.count += 1;
+        }
+    }
+
+    #[inline(always)]
+    pub fn filled(&self) -> &[T] {
+        // SAFETY: `push` wrote the first `count` places.
+        unsafe { std::slice::from_raw_parts(self.places.as_ptr().cast(), self.count) }
+    }
 }

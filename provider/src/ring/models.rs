@@ -61,12 +61,8 @@ fn a_parked_lock_keeps_other_threads_out_and_knows_its_owner() {
     race(
         || (Owner::new(), UnsafeCell::new(0)),
         |shared @ (lock, _)| {
-            assert!(lock.acquire(2));
+            lock.acquire();
             lock.park(2);
-            assert!(
-                !lock.acquire(2),
-                "the owner is told, and does not wait for itself"
-            );
             assert!(lock.is_parked_by(2));
             add_one(shared);
             lock.release();
@@ -76,7 +72,9 @@ fn a_parked_lock_keeps_other_threads_out_and_knows_its_owner() {
                 !lock.is_parked_by(4),
                 "another thread's batch is not ours to end"
             );
-            assert!(lock.try_acquire(4) || lock.acquire(4));
+            if !lock.try_acquire() {
+                lock.acquire();
+            }
             add_one(shared);
             lock.release();
         },

@@ -1,5 +1,7 @@
 //! Reads completion entries.
 
+use std::mem::offset_of;
+
 use super::queue::{Queue, Resizable};
 use crate::abi::rxe::WC_WITH_INVALIDATE;
 use crate::abi::sys::{IBV_WC_GRH, IBV_WC_WITH_IMM, IBV_WC_WITH_INV};
@@ -7,6 +9,7 @@ use crate::abi::verbs::Completion;
 use crate::driver::{CompletionRing, CqWatch};
 use crate::error::Result;
 use crate::kernel::Kernel;
+use crate::ring::Slot;
 
 const SIZE: usize = size_of::<Completion>();
 
@@ -44,23 +47,27 @@ impl Completions {
 impl CompletionRing for Completions {
     #[inline(always)]
     fn take(&mut self, limit: usize, mut sink: impl FnMut(usize, Completion)) -> Result<usize> {
-        let queue = self.queue.current()?;
+        let queue = self.queue.last_mapped();
         let (producer, consumer) = queue.incoming();
         let first = consumer.get();
         let count = limit.min(queue.distance(first, producer.get()) as usize);
         for position in 0..count {
-            let mut completion: Completion = queue
-                .slot(first.wrapping_add(position as u32))
-                .read::<0, _>();
-            completion.wc_flags = verbs_flags(completion.wc_flags);
-            sink(position, completion);
+            sink(
+                position,
+                read(queue.slot(first.wrapping_add(position as u32))),
+            );
         }
         consumer.advance(queue.wrap(first.wrapping_add(count as u32)));
         Ok(count)
     }
 
+    #[inline(always)]
+    fn recover(&mut self) -> Result<()> {
+        self.queue.recover().map(drop)
+    }
+
     fn purge(&mut self, qp_num: u32) {
-        let Ok(queue) = self.queue.current() else {
+        let Ok(queue) = self.queue.recover() else {
             return;
         };
         let (producer, consumer) = queue.incoming();
@@ -80,10 +87,34 @@ impl CompletionRing for Completions {
     }
 }
 
+/// Leaves out the last word, whose fields are for InfiniBand and which rxe keeps at zero.
 #[inline(always)]
-fn verbs_flags(kernel_flags: u32) -> u32 {
-    let invalidate = (kernel_flags & WC_WITH_INVALIDATE) * (IBV_WC_WITH_INV / WC_WITH_INVALIDATE);
-    kernel_flags & (IBV_WC_GRH | IBV_WC_WITH_IMM) | invalidate
+fn read(entry: Slot<'_, SIZE>) -> Completion {
+    let wr_id = entry.read::<0, _>();
+    let [
+        status,
+        opcode,
+        vendor_err,
+        byte_len,
+        imm_data,
+        qp_num,
+        src_qp,
+        flags,
+    ] = entry.read::<{ offset_of!(Completion, status) }, [u32; 8]>();
+    let invalidate = (flags & WC_WITH_INVALIDATE) * (IBV_WC_WITH_INV / WC_WITH_INVALIDATE);
+    let wc_flags = flags & (IBV_WC_GRH | IBV_WC_WITH_IMM) | invalidate;
+    Completion {
+        wr_id,
+        status,
+        opcode,
+        vendor_err,
+        byte_len,
+        imm_data,
+        qp_num,
+        src_qp,
+        wc_flags,
+        ..Default::default()
+    }
 }
 
 impl CqWatch for CompletionsWatch {

@@ -94,8 +94,21 @@ impl<const FIXED: usize> Resizable<FIXED> {
         }
     }
 
+    /// None until [`Self::recover`] succeeds.
     #[inline(always)]
-    pub fn current(&mut self) -> Result<&Queue<FIXED>> {
+    pub fn mapped(&self) -> Option<&Queue<FIXED>> {
+        self.unmapped.is_none().then_some(&self.queue)
+    }
+
+    /// The kernel leaves a ring empty when it replaces it, so reading an old one is harmless.
+    #[inline(always)]
+    pub fn last_mapped(&self) -> &Queue<FIXED> {
+        &self.queue
+    }
+
+    /// Maps the kernel's present ring, if that is still to do.
+    #[inline(always)]
+    pub fn recover(&mut self) -> Result<&Queue<FIXED>> {
         if self.unmapped.is_some() {
             self.map_replacement()?;
         }
@@ -118,13 +131,13 @@ impl<const FIXED: usize> Resizable<FIXED> {
         entries: u32,
         replace: impl Fn(u32) -> Result<MapInfo>,
     ) -> Result<u32> {
-        let capacity = self.current()?.capacity();
+        let capacity = self.recover()?.capacity();
         // The kernel switches rings before we can map the new one, so look before leaping.
         kernel::can_map(DATA + (entries as usize + 1).next_power_of_two() * self.queue.0.stride())?;
         self.unmapped = Some((kernel, replace(entries)?));
         if let Err(error) = self.map_replacement() {
             // Go back to the old size. The entries are safe in the kernel's ring either way, and
-            // `current` goes on trying to map it.
+            // `recover` goes on trying to map it.
             if let Ok(info) = replace(capacity) {
                 self.unmapped = Some((kernel, info));
             }

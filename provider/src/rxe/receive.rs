@@ -5,7 +5,7 @@ use crate::abi::rxe::{MapInfo, Transfer, receive::*};
 use crate::abi::sys::{IBV_SRQ_MAX_WR, ib_uverbs_modify_srq};
 use crate::abi::verbs::Sge;
 use crate::driver::ReceiveRing;
-use crate::error::Result;
+use crate::error::{Errno, Result};
 use crate::kernel::Kernel;
 
 pub type ReceiveQueue = Queue<DATA>;
@@ -21,18 +21,16 @@ impl Receives {
 impl ReceiveRing for Receives {
     #[inline(always)]
     fn push(&mut self, wr_id: u64, sges: &[Sge], length: u32) -> Result<bool> {
-        let queue = self.0.current()?;
+        let queue = self.0.mapped().ok_or(Errno::ENOMEM)?;
         let (producer, consumer) = queue.outgoing();
         let (index, capacity) = (producer.get(), queue.capacity());
         let (waiting, next) = (
             queue.distance(consumer.get(), index),
             queue.wrap(index.wrapping_add(1)),
         );
-        require!(
-            waiting != capacity,
-            ENOMEM,
-            "the receive queue is full: it holds {capacity} requests"
-        );
+        if waiting == capacity {
+            return Err(Errno::ENOMEM.into());
+        }
         let (entry, num_sge) = (queue.slot(index), sges.len() as u32);
         entry.write::<0, _>(wr_id);
         entry.write::<TRANSFER, _>(Transfer {
@@ -44,6 +42,11 @@ impl ReceiveRing for Receives {
         entry.write_list::<DATA, _>(sges.iter().copied());
         producer.advance(next);
         Ok(waiting == 0)
+    }
+
+    #[inline(always)]
+    fn recover(&mut self) -> Result<()> {
+        self.0.recover().map(drop)
     }
 
     fn modify_srq(&mut self, kernel: Kernel, change: ib_uverbs_modify_srq) -> Result<u32> {
@@ -67,7 +70,7 @@ impl ReceiveRing for Receives {
         if attr_mask & IBV_SRQ_MAX_WR != 0 {
             return self.0.resize(kernel, max_wr, modify);
         }
-        let capacity = self.0.current()?.capacity();
+        let capacity = self.0.recover()?.capacity();
         modify(max_wr).map(|_| capacity)
     }
 }

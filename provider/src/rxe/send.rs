@@ -19,8 +19,6 @@ pub struct Sends {
     queue: SendQueue,
     /// The entry being written. Those from the producer index up to it are finished.
     next: u32,
-    /// Its flags and immediate, which inline data has to store again.
-    flags: [u32; 2],
     requester: Requester,
 }
 
@@ -29,7 +27,6 @@ impl Sends {
         Self {
             next: queue.outgoing().0.get(),
             queue,
-            flags: [0; 2],
             requester,
         }
     }
@@ -41,14 +38,11 @@ impl Sends {
 
     #[inline(always)]
     fn set_transfer(&self, flag: u32, length: u32, num_sge: u32) {
-        let ([flags, word], entry) = (self.flags, self.entry());
-        entry.write::<FLAGS, _>([flags | flag, word]);
-        entry.write::<TRANSFER, _>(Transfer {
-            length,
-            resid: length,
-            num_sge,
-            ..Default::default()
-        });
+        let entry = self.entry();
+        let [flags, immediate]: [u32; 2] = entry.read::<FLAGS, _>();
+        entry.write::<FLAGS, _>([flags & !IBV_SEND_INLINE | flag, immediate]);
+        // The first four fields of a `Transfer`: `length`, `resid`, `cur_sge` and `num_sge`.
+        entry.write::<TRANSFER, _>([length, length, 0, num_sge]);
     }
 }
 
@@ -63,7 +57,6 @@ impl SendRing for Sends {
             ENOMEM,
             "the send queue is full: max_send_wr is {capacity}; wait for completions"
         );
-        self.flags = [request.flags, request.word];
         let entry = self.entry();
         let Request {
             wr_id,

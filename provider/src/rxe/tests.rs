@@ -190,11 +190,11 @@ proptest! {
         });
         let accepted = u64::from(entries) >= held;
         prop_assert_eq!(result.ok(), (accepted && unmappable == 0).then(|| (entries + 1).next_power_of_two() - 1));
-        prop_assert_eq!(ours.current().is_err(), accepted && unmappable == 2);
+        prop_assert_eq!(ours.recover().is_err(), accepted && unmappable == 2);
         for header in spoiled.take() {
             header.header::<LOG2_ELEM_SIZE>().store(LOG2_STRIDE, Relaxed);
         }
-        let queue = ours.current().unwrap();
+        let queue = ours.recover().unwrap();
         let found: Vec<_> = std::iter::from_fn(|| consume(queue, |entry| entry.read::<0, u64>())).collect();
         prop_assert_eq!(found, (0..held).collect::<Vec<_>>());
     }

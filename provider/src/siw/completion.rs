@@ -133,24 +133,29 @@ impl CompletionRing for Completions {
 
 #[inline(always)]
 pub fn translate(wr_id: u64, qp_num: u32, control: CompletionControl) -> Completion {
-    let opcode = match control.opcode.into() {
-        SIW_OP_RECEIVE => IBV_WC_RECV,
-        SIW_OP_WRITE => IBV_WC_RDMA_WRITE,
-        SIW_OP_READ | SIW_OP_READ_LOCAL_INV => IBV_WC_RDMA_READ,
-        _ => IBV_WC_SEND,
+    // Tables, since a `match` would become a jump for each entry.
+    const OPCODES: [ibv_wc_opcode; 16] = {
+        let mut opcodes = [IBV_WC_SEND; 16];
+        opcodes[SIW_OP_RECEIVE as usize] = IBV_WC_RECV;
+        opcodes[SIW_OP_WRITE as usize] = IBV_WC_RDMA_WRITE;
+        opcodes[SIW_OP_READ as usize] = IBV_WC_RDMA_READ;
+        opcodes
     };
-    let status = match control.status.into() {
-        SIW_WC_SUCCESS => IBV_WC_SUCCESS,
-        SIW_WC_LOC_LEN_ERR => IBV_WC_LOC_LEN_ERR,
-        SIW_WC_LOC_PROT_ERR => IBV_WC_LOC_PROT_ERR,
-        SIW_WC_LOC_QP_OP_ERR => IBV_WC_LOC_QP_OP_ERR,
-        SIW_WC_WR_FLUSH_ERR => IBV_WC_WR_FLUSH_ERR,
-        SIW_WC_BAD_RESP_ERR => IBV_WC_BAD_RESP_ERR,
-        SIW_WC_LOC_ACCESS_ERR => IBV_WC_LOC_ACCESS_ERR,
-        SIW_WC_REM_ACCESS_ERR => IBV_WC_REM_ACCESS_ERR,
-        SIW_WC_REM_INV_REQ_ERR => IBV_WC_REM_INV_REQ_ERR,
-        _ => IBV_WC_GENERAL_ERR,
-    };
+    /// In the order of `enum siw_wc_status`.
+    const STATUSES: [ibv_wc_status; SIW_NUM_WC_STATUS as usize] = [
+        IBV_WC_SUCCESS,
+        IBV_WC_LOC_LEN_ERR,
+        IBV_WC_LOC_PROT_ERR,
+        IBV_WC_LOC_QP_OP_ERR,
+        IBV_WC_WR_FLUSH_ERR,
+        IBV_WC_BAD_RESP_ERR,
+        IBV_WC_LOC_ACCESS_ERR,
+        IBV_WC_REM_ACCESS_ERR,
+        IBV_WC_REM_INV_REQ_ERR,
+        IBV_WC_GENERAL_ERR,
+    ];
+    let opcode = OPCODES[usize::from(control.opcode) % OPCODES.len()];
+    let status = STATUSES[usize::from(control.status).min(STATUSES.len() - 1)];
     Completion {
         wr_id,
         status,

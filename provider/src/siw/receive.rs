@@ -9,7 +9,7 @@ use crate::abi::siw::{EntryControl, receive::*};
 use crate::abi::sys::{IBV_SRQ_MAX_WR, SIW_OP_RECEIVE, SIW_WQE_VALID, ib_uverbs_modify_srq};
 use crate::abi::verbs::Sge;
 use crate::driver::ReceiveRing;
-use crate::error::Result;
+use crate::error::{Errno, Result};
 use crate::kernel::Kernel;
 
 pub struct Receives(pub Arc<WorkQueue<SIZE>>);
@@ -18,12 +18,10 @@ impl ReceiveRing for Receives {
     #[inline(always)]
     fn push(&mut self, wr_id: u64, sges: &[Sge], mut length: u32) -> Result<bool> {
         let queue = &*self.0;
-        let (index, capacity) = (queue.published.load(Relaxed), queue.capacity());
-        require!(
-            !queue.is_waiting(index),
-            ENOMEM,
-            "the receive queue is full: it holds {capacity} requests"
-        );
+        let index = queue.published.load(Relaxed);
+        if queue.is_waiting(index) {
+            return Err(Errno::ENOMEM.into());
+        }
         let was_empty = !queue.is_waiting(index.wrapping_sub(1));
         let entry = queue.slots.slot(index);
         entry.write::<0, _>(wr_id);
