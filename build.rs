@@ -16,6 +16,10 @@ mod verbs;
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=abi");
+    if env::var("CARGO_CFG_TARGET_ENV")? == "gnu" {
+        // Spares every program the loading of libgcc_s, which only a panic's backtrace would use.
+        println!("cargo::rustc-link-lib=static:-bundle,+whole-archive=gcc_eh");
+    }
     let out = PathBuf::from(env::var("OUT_DIR")?);
 
     let bindings = bindgen::builder()

@@ -67,10 +67,19 @@ impl ReceiveRing for Receives {
             };
             kernel.modify_srq::<MapInfo>(&change)
         };
-        if attr_mask & IBV_SRQ_MAX_WR != 0 {
-            return self.0.resize(kernel, max_wr, modify);
+        let queue = self.0.recover()?;
+        if attr_mask & IBV_SRQ_MAX_WR == 0 {
+            return modify(max_wr).map(|_| queue.capacity());
         }
-        let capacity = self.0.recover()?.capacity();
-        modify(max_wr).map(|_| capacity)
+        // Linux 6.1 refuses this too, but frees the ring as it does, and then crashes. The count
+        // can only fall while we hold the lock.
+        let (producer, consumer) = queue.outgoing();
+        let held = queue.distance(consumer.get(), producer.get());
+        require!(
+            max_wr >= held,
+            EINVAL,
+            "max_wr is {max_wr}, and the SRQ holds {held} receives"
+        );
+        self.0.resize(kernel, max_wr, modify)
     }
 }
