@@ -126,7 +126,7 @@ impl<D: Driver> Mr<D> {
     pub fn unimport(&self) {
         let state = locked(&self.state);
         if state.region.is_some() {
-            locked(&self.context.regions).remove(&state.keys.lkey);
+            self.context.forget(state.keys);
         }
     }
 
@@ -193,15 +193,28 @@ impl<D: Driver> Context<D> {
             .try_reserve(1)
             .inspect_err(|_| drop(self.kernel.destroy(Object::Mr, keys.handle)))?;
         regions.insert(keys.lkey, region);
+        drop(regions);
+        self.driver.add_region(keys.lkey, &region);
         Ok(keys)
+    }
+
+    fn forget(&self, keys: Keys) -> Option<Region> {
+        self.driver.remove_region(keys.lkey);
+        locked(&self.regions).remove(&keys.lkey)
+    }
+
+    /// For a region that was just forgotten, so that there is room.
+    fn remember(&self, keys: Keys, region: Region) {
+        locked(&self.regions).insert(keys.lkey, region);
+        self.driver.add_region(keys.lkey, &region);
     }
 
     fn deregister(&self, keys: Keys) -> Result<()> {
         // Taken out first: once the kernel lets go of the key, another thread may be given it.
-        let region = locked(&self.regions).remove(&keys.lkey);
+        let region = self.forget(keys);
         let result = self.destroy(Object::Mr, keys.handle);
         if let (Err(_), Some(region)) = (&result, region) {
-            locked(&self.regions).insert(keys.lkey, region);
+            self.remember(keys, region);
         }
         result.map(drop)
     }
@@ -214,9 +227,10 @@ impl<D: Driver> Context<D> {
             } else {
                 0
             };
-        self.kernel.rereg_mr(keys.handle, flags, &new).ok()?;
-        locked(&self.regions).insert(keys.lkey, new);
-        Some(keys)
+        self.forget(keys);
+        let changed = self.kernel.rereg_mr(keys.handle, flags, &new).is_ok();
+        self.remember(keys, if changed { new } else { *old });
+        changed.then_some(keys)
     }
 
     fn replace(&self, old: Keys, new: Region) -> Result<Keys> {

@@ -39,7 +39,7 @@ impl Drop for Undo {
 }
 
 impl Kernel {
-    pub(super) fn undo(self, object: Object, handle: u32) -> Undo {
+    pub fn undo(self, object: Object, handle: u32) -> Undo {
         Undo {
             kernel: self,
             object,
@@ -84,6 +84,18 @@ impl Kernel {
             .output(UVERBS_ATTR_QUERY_PORT_RESP, &mut response)
             .run(self)?;
         Ok(response)
+    }
+
+    pub fn query_gid(self, port: u8, index: u8) -> Result<[u8; 16]> {
+        // A `struct ib_uverbs_gid_entry`, which starts with the GID.
+        let mut entry = [[0_u8; 16]; 2];
+        Command::new(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY)
+            .value(UVERBS_ATTR_QUERY_GID_ENTRY_PORT, u64::from(port))
+            .value(UVERBS_ATTR_QUERY_GID_ENTRY_GID_INDEX, u64::from(index))
+            .value(UVERBS_ATTR_QUERY_GID_ENTRY_FLAGS, 0_u32)
+            .output(UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY, &mut entry)
+            .run(self)?;
+        Ok(entry[0])
     }
 
     /// False only if the context certainly has no PD with this handle.

@@ -25,4 +25,8 @@ impl Kernel {
     pub fn new(fd: RawFd, driver_id: u32) -> Self {
         Self { fd, driver_id }
     }
+
+    pub fn descriptor(self) -> RawFd {
+        self.fd
+    }
 }

@@ -46,6 +46,14 @@ impl<const HEAD: usize> Mapping<HEAD> {
         unsafe { &*self.start.add(OFFSET).cast() }
     }
 
+    /// The header, for 64-bit words.
+    #[inline(always)]
+    pub fn head(&self) -> Slot<'_, HEAD> {
+        const { assert!(HEAD.is_multiple_of(WORD)) };
+        // SAFETY: aligned, and within the length that `new` checked.
+        Slot(unsafe { std::slice::from_raw_parts(self.start.cast(), HEAD / WORD) })
+    }
+
     /// The word at an offset that is known only at run time.
     pub fn word_at(&self, offset: usize) -> Option<&AtomicU32> {
         let inside = offset.is_multiple_of(4) && offset < self.memory.len() / 4 * 4;
@@ -120,6 +128,13 @@ impl<'a, const MIN: usize> Slot<'a, MIN> {
                 .wrapping_byte_add(OFFSET),
             size_of_val(self.0) - OFFSET,
         )
+    }
+
+    /// The words from `OFFSET` to the end of the entry.
+    #[inline(always)]
+    pub fn words<const OFFSET: usize>(self) -> &'a [AtomicU64] {
+        const { assert!(OFFSET.is_multiple_of(WORD) && OFFSET <= MIN) };
+        &self.0[OFFSET / WORD..]
     }
 
     #[inline(always)]

@@ -33,6 +33,14 @@ impl<const FIXED: usize> Queue<FIXED> {
         Ok(())
     }
 
+    pub fn stride(&self) -> usize {
+        self.0.stride()
+    }
+
+    pub fn address(&self) -> u64 {
+        self.0.mapping.head().word::<0>().as_ptr().addr() as u64
+    }
+
     /// One slot stays unused, so that a full ring differs from an empty one.
     #[inline(always)]
     pub fn capacity(&self) -> u32 {

@@ -7,6 +7,7 @@ use crate::abi::verbs::Sge;
 use crate::driver::ReceiveRing;
 use crate::error::{Errno, Result};
 use crate::kernel::Kernel;
+use crate::ring::Slot;
 
 pub type ReceiveQueue = Queue<DATA>;
 
@@ -16,6 +17,23 @@ impl Receives {
     pub fn new(queue: ReceiveQueue) -> Self {
         Self(Resizable::new(queue))
     }
+
+    pub fn queue(&mut self) -> Result<&ReceiveQueue> {
+        self.0.recover()
+    }
+}
+
+#[inline(always)]
+pub fn write_entry(entry: Slot<'_, DATA>, wr_id: u64, sges: &[Sge], length: u32) {
+    let num_sge = sges.len() as u32;
+    entry.write::<0, _>(wr_id);
+    entry.write::<TRANSFER, _>(Transfer {
+        length,
+        resid: length,
+        num_sge,
+        ..Default::default()
+    });
+    entry.write_list::<DATA, _>(sges.iter().copied());
 }
 
 impl ReceiveRing for Receives {
@@ -31,15 +49,7 @@ impl ReceiveRing for Receives {
         if waiting == capacity {
             return Err(Errno::ENOMEM.into());
         }
-        let (entry, num_sge) = (queue.slot(index), sges.len() as u32);
-        entry.write::<0, _>(wr_id);
-        entry.write::<TRANSFER, _>(Transfer {
-            length,
-            resid: length,
-            num_sge,
-            ..Default::default()
-        });
-        entry.write_list::<DATA, _>(sges.iter().copied());
+        write_entry(queue.slot(index), wr_id, sges, length);
         producer.advance(next);
         Ok(waiting == 0)
     }

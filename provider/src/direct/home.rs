@@ -1,0 +1,90 @@
+//! What a context publishes as a whole, and its private means of keeping senders out.
+
+use std::os::unix::fs::MetadataExt;
+use std::sync::{Arc, Mutex};
+
+use super::arena::{Arena, Lease, errno};
+use super::os::{self, RandomPage};
+use super::registry::Registry;
+use super::shared::front::Front;
+use super::shared::keys::Keys;
+use super::shared::record::Record;
+use super::shared::seal::Secret;
+use crate::error::Result;
+use crate::kernel::Kernel;
+use crate::ring::locked;
+
+pub struct Home {
+    pub kernel: Kernel,
+    pub arena: Arc<Arena>,
+    pub registry: Registry,
+    pub front: Front,
+    pub keys: Keys,
+    pub secret: Secret,
+    /// The device, and the namespace in which thread ids have their meaning.
+    pub identity: [u64; 2],
+    guard: Mutex<Option<RandomPage>>,
+    _lease: Lease,
+}
+
+impl Home {
+    pub fn new(kernel: Kernel) -> Result<Arc<Self>> {
+        let namespace = std::fs::metadata("/proc/self/ns/pid")
+            .map_err(|error| errno(error).explain(|_| Some("/proc is not mounted".into())))?;
+        let identity = [
+            nix::sys::stat::fstat(os::device_file(&kernel))?.st_rdev,
+            namespace.ino(),
+        ];
+        let (arena, secret) = (Arena::new()?, Secret(os::random()?));
+        let (slots, _lease) = arena.lease(Front::PLACE.count, Front::PLACE.stride)?;
+        let (front, guard) = (Front(slots), RandomPage::holding(secret.0)?);
+        front.set_identity(secret, identity);
+        front.set_guard(secret, Some(&guard));
+        let (registry, keys, guard) = (
+            Registry::new(kernel),
+            front.keys(secret),
+            Mutex::new(Some(guard)),
+        );
+        Ok(Arc::new(Self {
+            kernel,
+            arena,
+            registry,
+            front,
+            keys,
+            secret,
+            identity,
+            guard,
+            _lease,
+        }))
+    }
+
+    /// False in the child of a fork.
+    #[inline]
+    pub fn is_ours(&self) -> bool {
+        self.arena.process.is_this()
+    }
+
+    /// Returns once no check that the record's sender made earlier can lead to a copy.
+    pub fn await_turn(&self, record: &Record) {
+        record.gate().await_turn(|| self.move_guard());
+    }
+
+    fn move_guard(&self) {
+        if self.is_ours() {
+            let mut guard = locked(&self.guard);
+            self.front.set_guard(self.secret, None);
+            // The old page goes even if there is no new one. Senders then use the kernel.
+            *guard = RandomPage::holding(self.secret.0).ok();
+            self.front.set_guard(self.secret, guard.as_ref());
+        }
+    }
+}
+
+impl Drop for Home {
+    fn drop(&mut self) {
+        if !self.is_ours() {
+            // A child does not inherit the page, and may have something else at its address.
+            std::mem::forget(locked(&self.guard).take());
+        }
+    }
+}

@@ -1,0 +1,259 @@
+//! The direct path: RC traffic between processes on one host, carried around the kernel.
+//!
+//! [`Direct`] wraps the rxe driver, and takes its place only if `FERROCE_DIRECT` is set.
+//! `docs/direct-path.md` explains the protocol. `shared` has its format; `route`, `carry` and
+//! `link` are the sender; `lane`, `receives` and `cq` are the receiver; `qp` ties them together.
+
+mod arena;
+mod carry;
+mod cq;
+mod helper;
+mod home;
+mod lane;
+mod link;
+mod os;
+mod qp;
+mod receives;
+mod registry;
+mod route;
+mod shared;
+mod staged;
+mod wait;
+mod waker;
+mod wrappers;
+
+use std::collections::BTreeMap;
+use std::ffi::CStr;
+use std::sync::{Arc, Mutex, Weak};
+
+use self::cq::Cq;
+use self::helper::Helper;
+use self::home::Home;
+use self::lane::Facts;
+use self::qp::Qp;
+use self::receives::Receives;
+use self::wrappers::{Sends, Watch};
+use crate::abi::sys::*;
+use crate::driver::{Attached, Driver, NewCq, NewQp, NewSrq};
+use crate::error::Result;
+use crate::explain::names;
+use crate::kernel::{CqSpec, Kernel, QpSpec, Region, SrqSpec};
+use crate::request::Opcodes;
+use crate::ring::locked;
+use crate::rxe::Rxe;
+
+/// The most messages that wait in the inbox of a QP with an SRQ. Further ones use the kernel.
+const LARGEST_SRQ_INBOX: u32 = 1024;
+
+fn is_set(name: &str) -> bool {
+    match std::env::var_os(name)
+        .unwrap_or_default()
+        .to_string_lossy()
+        .trim()
+    {
+        "1" => true,
+        "" | "0" => false,
+        other => {
+            crate::log::write(format_args!("{name} is {other:?}, not 0 or 1; using 0"));
+            false
+        }
+    }
+}
+
+pub struct Direct {
+    kernel: Kernel,
+    rxe: Rxe,
+    /// An error if the context cannot share its state.
+    helper: Result<Arc<Helper>>,
+    /// By handle.
+    srqs: Mutex<BTreeMap<u32, (Weak<Receives>, SrqSpec)>>,
+    /// Lets one thread at a time change the keys.
+    keys: Mutex<()>,
+}
+
+impl Direct {
+    fn helper(&self) -> Option<&Arc<Helper>> {
+        self.helper
+            .as_ref()
+            .ok()
+            .filter(|helper| helper.home.is_ours())
+    }
+}
+
+impl Driver for Direct {
+    const NAME: &CStr = Rxe::NAME;
+    const ID: rdma_driver_id = Rxe::ID;
+    const ABI_VERSIONS: (u32, u32) = Rxe::ABI_VERSIONS;
+    const MAX_INLINE: u32 = Rxe::MAX_INLINE;
+    const PROGRAM_SETS_STATE: bool = Rxe::PROGRAM_SETS_STATE;
+    type MrData = <Rxe as Driver>::MrData;
+
+    type Completions = Arc<Cq>;
+    type CqWatch = Arc<Cq>;
+    type Sends = Sends;
+    type Receives = Arc<Receives>;
+    type QpWatch = Watch;
+
+    fn is_wanted() -> bool {
+        is_set("FERROCE_DIRECT")
+    }
+
+    fn open(kernel: Kernel) -> Result<Self> {
+        // A kernel without Yama refuses this, and has no need of it.
+        if is_set("FERROCE_DIRECT_PTRACE") && os::allow_any_tracer().is_ok() {
+            info!("FERROCE_DIRECT_PTRACE: any process of this user may now trace this one");
+        }
+        let (rxe, helper) = (Rxe::open(kernel)?, Home::new(kernel).map(Helper::new));
+        Ok(Self {
+            kernel,
+            rxe,
+            helper,
+            srqs: Mutex::default(),
+            keys: Mutex::default(),
+        })
+    }
+
+    fn close(&self) {
+        self.helper().inspect(|helper| helper.close());
+    }
+
+    fn opcodes(qp_type: ibv_qp_type, device_flags: u64) -> Option<Opcodes> {
+        Rxe::opcodes(qp_type, device_flags)
+    }
+
+    fn add_region(&self, lkey: u32, region: &Region) {
+        if let Some(helper) = self.helper() {
+            let _one_thread = locked(&self.keys);
+            helper.home.keys.add(lkey, region);
+        }
+    }
+
+    fn remove_region(&self, lkey: u32) {
+        // Also in the child of a fork, where deregistering takes the region from the parent too.
+        if let Ok(helper) = &self.helper {
+            let _one_thread = locked(&self.keys);
+            helper.home.keys.remove(lkey, || helper.settle_keys());
+        }
+    }
+
+    fn create_cq(&self, spec: &CqSpec) -> Result<NewCq<Self>> {
+        let new = self.rxe.create_cq(spec)?;
+        let (handle, capacity) = (new.handle, new.capacity);
+        let cq = Cq::new(self.kernel, new, spec.channel.is_some());
+        Ok(NewCq {
+            handle,
+            capacity,
+            ring: cq.clone(),
+            watch: cq,
+        })
+    }
+
+    fn create_qp(
+        &self,
+        spec: &QpSpec,
+        Attached { send_cq, recv_cq }: Attached<'_, Self>,
+    ) -> Result<NewQp<Self>> {
+        let new = self.rxe.create_qp(
+            spec,
+            Attached {
+                send_cq: &send_cq.watch,
+                recv_cq: &recv_cq.watch,
+            },
+        )?;
+        let NewQp {
+            handle,
+            qp_num,
+            cap,
+            sends,
+            ..
+        } = new;
+        let (own, watch) = (new.receives.map(Receives::new), Arc::new(new.watch));
+        let srq = spec
+            .srq
+            .and_then(|srq| locked(&self.srqs).get(&srq).cloned());
+        let srq = srq.and_then(|(receives, srq)| {
+            Some((
+                receives.upgrade()?,
+                srq.pd,
+                srq.attr.max_wr.min(LARGEST_SRQ_INBOX),
+            ))
+        });
+
+        let publish = || {
+            let qp_type = spec.qp_type;
+            require!(
+                qp_type == IBV_QPT_RC,
+                EOPNOTSUPP,
+                "it is a {} QP",
+                names::qp_type(qp_type)
+            );
+            let helper = self
+                .helper
+                .as_ref()
+                .map_err(|error| error!(EIO, "cannot share state: {}", error.cause()))?;
+            let queue = srq
+                .clone()
+                .or_else(|| Some((own.clone()?, spec.pd, spec.cap.max_recv_wr)));
+            let (receives, pd, depth) =
+                queue.ok_or_else(|| error!(EINVAL, "it has no receive queue"))?;
+            require!(pd == spec.pd, EINVAL, "its SRQ belongs to another PD");
+            let facts = Facts {
+                home: helper.home.clone(),
+                qp_num,
+                handle,
+                pd,
+                signal_all: spec.signal_all,
+                inbox: depth.max(2).next_power_of_two(),
+                receives,
+                has_srq: srq.is_some(),
+                sends: sends.queue().clone(),
+                watch: watch.clone(),
+            };
+            Ok((
+                helper.clone(),
+                helper.add(|| Qp::new(facts, send_cq.clone(), recv_cq.clone()))?,
+            ))
+        };
+        let published: Result<_> = publish();
+        let published = published.inspect_err(|error| {
+            info!("QP {qp_num}: kernel path: {}", error.cause());
+            srq.as_ref().inspect(|(receives, ..)| receives.surrender());
+        });
+        let (sends, watch) = wrappers::wrap(sends, watch, published.ok());
+        Ok(NewQp {
+            handle,
+            qp_num,
+            cap,
+            sends,
+            receives: own,
+            watch,
+        })
+    }
+
+    fn create_srq(&self, spec: &SrqSpec) -> Result<NewSrq<Self>> {
+        let NewSrq {
+            handle,
+            capacity,
+            max_sge,
+            ring,
+        } = self.rxe.create_srq(spec)?;
+        let ring = Receives::new(ring);
+        // Each QP on an SRQ that holds nothing says so when it is connected.
+        if self
+            .helper()
+            .is_some_and(|helper| ring.start_holding(&helper.home).is_ok())
+            && spec.attr.srq_limit != 0
+        {
+            info!("SRQ {handle}: sends to it take the kernel path: it has a limit");
+            ring.surrender();
+        }
+        // The kernel gives a destroyed SRQ's handle out again, so old entries do not pile up.
+        locked(&self.srqs).insert(handle, (Arc::downgrade(&ring), *spec));
+        Ok(NewSrq {
+            handle,
+            capacity,
+            max_sge,
+            ring,
+        })
+    }
+}
