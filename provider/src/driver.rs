@@ -21,8 +21,8 @@ pub trait Driver: Sized + Send + Sync + 'static {
     /// Whether a QP's state changes only by `ibv_modify_qp`, apart from failing. An iWARP QP is
     /// connected by the kernel, and only the doorbell knows whether it can send.
     const PROGRAM_SETS_STATE: bool;
-    /// What `reg_mr` sends to, and gets from, the kernel's driver.
-    type MrData: Plain + Default;
+    /// Driver data that the kernel insists on at an open and at `reg_mr`, and that may be zeros.
+    type UnusedData: Plain + Default;
 
     type Completions: CompletionRing;
     type CqWatch: CqWatch;

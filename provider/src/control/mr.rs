@@ -181,7 +181,7 @@ impl<D: Driver> Mr<D> {
 impl<D: Driver> Context<D> {
     fn register(&self, region: Region) -> Result<Keys> {
         check_region(&region)?;
-        let response = (self.kernel.reg_mr::<D::MrData>(&region))
+        let response = (self.kernel.reg_mr::<D::UnusedData>(&region))
             .map_err(|error| error.explain(|errno| explain::reg_mr(&region, errno)))?;
         let keys = Keys {
             handle: response.mr_handle,

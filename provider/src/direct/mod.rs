@@ -86,7 +86,7 @@ impl Driver for Direct {
     const ABI_VERSIONS: (u32, u32) = Rxe::ABI_VERSIONS;
     const MAX_INLINE: u32 = Rxe::MAX_INLINE;
     const PROGRAM_SETS_STATE: bool = Rxe::PROGRAM_SETS_STATE;
-    type MrData = <Rxe as Driver>::MrData;
+    type UnusedData = <Rxe as Driver>::UnusedData;
 
     type Completions = Arc<Cq>;
     type CqWatch = Arc<Cq>;

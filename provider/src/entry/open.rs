@@ -124,7 +124,7 @@ unsafe fn fill<D: Driver>(
             // Neither driver answers the query meant for this. Vector 0 always exists.
             library.count_completion_vectors(device).unwrap_or(1)
         } else {
-            let (vectors, support) = kernel.get_context()?;
+            let (vectors, support) = kernel.get_context::<D::UnusedData>()?;
             (*device).core_support = support;
             vectors as c_int
         };

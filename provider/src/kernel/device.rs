@@ -2,6 +2,7 @@
 
 use super::Kernel;
 use super::command::Command;
+use crate::abi::Plain;
 use crate::abi::sys::*;
 use crate::abi::verbs::PortResponse;
 use crate::error::{Errno, Result};
@@ -48,11 +49,12 @@ impl Kernel {
     }
 
     /// Returns the number of completion vectors, and the kernel's `IB_UVERBS_CORE_SUPPORT_*` bits.
-    pub fn get_context(self) -> Result<(u32, u64)> {
+    pub fn get_context<Data: Plain + Default>(self) -> Result<(u32, u64)> {
         let (mut vectors, mut support) = (0_u32, 0_u64);
         Command::new(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_GET_CONTEXT)
             .output(UVERBS_ATTR_GET_CONTEXT_NUM_COMP_VECTORS, &mut vectors)
             .output(UVERBS_ATTR_GET_CONTEXT_CORE_SUPPORT, &mut support)
+            .output(UVERBS_ATTR_UHW_OUT, &mut Data::default())
             .run(self)?;
         Ok((vectors, support))
     }

@@ -37,7 +37,7 @@ impl Driver for Rxe {
     const ABI_VERSIONS: (u32, u32) = rxe::ABI_VERSIONS;
     const MAX_INLINE: u32 = rxe::MAX_INLINE;
     const PROGRAM_SETS_STATE: bool = true;
-    type MrData = ();
+    type UnusedData = ();
 
     type Completions = Completions;
     type CqWatch = CompletionsWatch;

@@ -81,14 +81,14 @@ impl QpWatch for Watch {
     }
 
     fn modify(&self, change: &ib_uverbs_modify_qp) -> Result<()> {
-        let had_sends = !self.sends.is_empty();
         self.kernel.modify_qp(change)?;
         match (change.attr_mask & IBV_QP_STATE != 0).then_some(change.qp_state.into()) {
             // The kernel does not resume by itself the sends that were held in SQD.
             Some(IBV_QPS_RTS) if !self.sends.is_empty() => self.kernel.ring_doorbell(self.handle),
-            // A reset takes the requester's position from the ring before it empties the ring,
-            // and would later run the wiped entries. A second reset puts the position right.
-            Some(IBV_QPS_RESET) if had_sends => self.kernel.move_qp(self.handle, IBV_QPS_RESET),
+            // One reset is not enough. It takes the requester's position before it empties the
+            // ring, so the wiped entries would run later; and a worker that is still flushing can
+            // put the QP back in ERR. The first reset stops the worker, and the second one holds.
+            Some(IBV_QPS_RESET) => self.kernel.move_qp(self.handle, IBV_QPS_RESET),
             _ => Ok(()),
         }
     }

@@ -34,7 +34,7 @@ impl Driver for Siw {
     const ABI_VERSIONS: (u32, u32) = siw::ABI_VERSIONS;
     const MAX_INLINE: u32 = siw::MAX_INLINE;
     const PROGRAM_SETS_STATE: bool = false;
-    type MrData = [u32; 2];
+    type UnusedData = [u32; 2];
 
     type Completions = Completions;
     type CqWatch = Arc<SharedCq>;
