@@ -121,3 +121,126 @@ CASE(atomics, .on = RXE, .vary = EX)
 	SENT(a, 1);
 	EQUAL(*target, 9ull << 40);
 }
+
+CASE(atomic_write, .on = RXE, .with = EX, .min_linux = LINUX(6, 2), .min_library = 44)
+{
+	PAIR(.more_send_ops = IBV_QP_EX_WITH_ATOMIC_WRITE, .sge = 1, .max_inline = NONE);
+	uint64_t value = 0x0102030405060708;
+	ibv_wr_start(a->qpx);
+	a->qpx->wr_id = 1;
+	a->qpx->wr_flags = IBV_SEND_SIGNALED;
+	ibv_wr_atomic_write(a->qpx, b->mr->rkey, (uintptr_t)b->buffer + 8, &value);
+	value = 0;
+	OK(ibv_wr_complete(a->qpx));
+	EQUAL(SENT(a, 1).opcode, IBV_WC_ATOMIC_WRITE);
+	EQUAL(((uint64_t *)b->buffer)[1], 0x0102030405060708);
+}
+
+/* Either carried out or refused at once: what it must not do is break the connection. */
+CASE(atomic_write_by_post_send, .on = RXE)
+{
+	PAIR();
+	fill(a->buffer, 8, 1);
+	int error = post_one(a, request(a, IBV_WR_ATOMIC_WRITE, 1, ONE(a, 0, 8), 1));
+	if (error) {
+		REFUSED(error);
+	} else {
+		SENT(a, 1);
+		CHECK(filled(b->buffer, 8, 1));
+	}
+	EXCHANGE(a);
+}
+
+CASE(flush, .on = RXE, .with = EX, .min_linux = LINUX(6, 2), .min_library = 45)
+{
+	/* Newer than the oldest headers that these cases are built with. */
+	enum { WITH_FLUSH = 1 << 11, ACCESS_FLUSH = 1 << 8, GLOBAL = 1, RANGE = 0, WC_FLUSH = 8 };
+	typedef void flush(struct ibv_qp_ex *, uint32_t, uint64_t, size_t, uint8_t, uint8_t);
+
+	PAIR(.more_send_ops = WITH_FLUSH);
+	flush *wr_flush = *(flush **)((char *)a->qpx + offsetof(struct ibv_qp_ex, wr_abort) +
+				      2 * sizeof(void *));
+	struct ibv_qp_attr rights = { .qp_access_flags = IBV_ACCESS_REMOTE_WRITE | ACCESS_FLUSH };
+	OK(ibv_modify_qp(b->qp, &rights, IBV_QP_ACCESS_FLAGS));
+	struct ibv_mr *mr = MADE(ibv_reg_mr(b->pd, b->buffer, 4096, ALL_ACCESS | ACCESS_FLUSH));
+
+	uint32_t keys[] = { mr->rkey, b->mr->rkey };
+	ibv_wr_start(a->qpx);
+	for (int i = 0; i < LENGTH(keys); i++) {
+		a->qpx->wr_id = i;
+		a->qpx->wr_flags = IBV_SEND_SIGNALED;
+		wr_flush(a->qpx, keys[i], (uintptr_t)b->buffer + 64, 512, GLOBAL, RANGE);
+	}
+	OK(ibv_wr_complete(a->qpx));
+	EQUAL(SENT(a, 0).opcode, WC_FLUSH);
+	EXPECT(a->send_cq, 1, IBV_WC_REM_ACCESS_ERR);
+}
+
+CASE(only_signalled_requests_complete, .on = BOTH, .vary = EX)
+{
+	for (int sig_all = 0; sig_all < 2; sig_all++) {
+		PAIR(.sig_all = sig_all);
+		struct ibv_sge sge = SGE(a, 0, 8);
+		for (int i = 0; i < 4; i++) {
+			struct ibv_send_wr wr = request(a, IBV_WR_RDMA_WRITE, i, &sge, 1);
+			wr.send_flags = i == 3 ? IBV_SEND_SIGNALED : 0;
+			OK(post_one(a, wr));
+		}
+		for (int i = sig_all ? 0 : 3; i < 4; i++)
+			SENT(a, i);
+		CHECK(stays_empty(a->send_cq));
+	}
+}
+
+CASE(fence_waits_for_a_read, .on = BOTH, .vary = EX)
+{
+	PAIR();
+	fill(b->buffer, 20000, 1);
+	RECEIVE(b, 3, 30000, 20000);
+	struct ibv_send_wr wrs[] = { request(a, IBV_WR_RDMA_READ, 1, ONE(a, 0, 20000), 1),
+				     request(a, IBV_WR_SEND, 2, ONE(a, 0, 20000), 1) }, *bad;
+	wrs[1].send_flags |= IBV_SEND_FENCE;
+	CHAIN(wrs, 2);
+	OK(try_post(a, wrs, &bad));
+	SENT(a, 1);
+	SENT(a, 2);
+	RECEIVED(b, 3);
+	CHECK(filled(b->buffer + 30000, 20000, 1));
+}
+
+/* Each slot is reused by requests of another form, so whatever one leaves behind shows. */
+CASE(rings_wrap, .on = BOTH, .vary = EX | SRQ | UD)
+{
+	PAIR(.depth = 3, .cqe = 3);
+	for (int i = 0; i < 60; i++) {
+		note("message %d", i);
+		int pieces = i % 3, length = pieces * 20;
+		struct ibv_sge list[] = { SGE(a, 0, 20), SGE(a, 20, 20) };
+		struct ibv_sge room[] = { SGE(b, 0, 90), SGE(b, 90, 10) };
+		struct ibv_send_wr wr = request(a, IBV_WR_SEND, i, list, pieces);
+		if (i % 5 < 2 && pieces)
+			wr.send_flags |= IBV_SEND_INLINE;
+		fill(a->buffer, length, i);
+		OK(receive_list(b, i, room, 1 + i % 7 % 2));
+		OK(post_one(a, wr));
+		SENT(a, i);
+		EQUAL(RECEIVED(b, i).byte_len, HEADER + length);
+		CHECK(filled(b->buffer + HEADER, length, i));
+	}
+}
+
+CASE(rxe_and_siw_in_one_process, .on = SIW, .vary = EX)
+{
+	PAIR();
+	add_rxe_device("beside");
+	struct side *c = SIDE(), *d = SIDE();
+	connect_sides(c, d);
+	EQUAL(a->context->device->transport_type, IBV_TRANSPORT_IWARP);
+	EQUAL(c->context->device->transport_type, IBV_TRANSPORT_IB);
+	for (int i = 0; i < 40; i++)
+		EXCHANGE(i % 2 ? a : c);
+	destroy_side(c);
+	destroy_side(d);
+	EXCHANGE(b);
+	OK(pclose(delete_rxe_device("beside")));
+}

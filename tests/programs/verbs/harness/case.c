@@ -1,6 +1,6 @@
 /*
- * verbs-cases --list
- * verbs-cases [--stock] DEVICE::TOPIC::CASE...
+ * verbs --list
+ * verbs [--stock] DEVICE::TOPIC::CASE...
  *
  * Each variant of a case runs in a child process. The exit status is 0 if all passed.
  */
@@ -92,7 +92,7 @@ static bool run_variant(const struct verbs_case *c, enum device device, unsigned
 	pid_t child = fork();
 	CHECK(child >= 0);
 	if (!child) {
-		alarm(c->slow ? 900 : run.stock ? 60 : 150);
+		alarm(c->slow ? 900 : run.stock ? 20 : 150);
 		c->body();
 		exit(0);
 	}
@@ -117,18 +117,22 @@ static bool run_case(const struct verbs_case *c, enum device device)
 	unsigned vary = c->vary;
 	if (device == SIW)
 		vary &= run.stock ? SRQ : SRQ | EX;
-	bool passed = true;
-	for (unsigned variant = 0; variant <= vary; variant++)
-		if (!(variant & ~vary) && (variant & (UC | UD)) != (UC | UD))
-			passed &= run_variant(c, device, variant | c->with);
-	return passed;
+	for (unsigned variant = 0; variant <= vary; variant++) {
+		bool exists = !(variant & ~vary) && (variant & (UC | UD)) != (UC | UD);
+		if (exists && !run_variant(c, device, variant | c->with))
+			return false;
+	}
+	return true;
 }
 
 static void list_case(const struct verbs_case *c, enum device device)
 {
-	printf("%s %d %d%s%s%s%s\n", full_name(c, device), c->min_linux, c->min_library,
+	int min_linux = device == SIW && c->siw_min_linux ? c->siw_min_linux : c->min_linux;
+	/* libsiw has no extended calls, so failing such a case says nothing about it. */
+	bool stock_fails = c->stock_fails & device && !(device == SIW && c->with & EX);
+	printf("%s %d %d%s%s%s%s\n", full_name(c, device), min_linux, c->min_library,
 	       c->slow ? " slow" : "", c->kernel_path ? " kernel-path" : "",
-	       c->own_boot ? " own-boot" : "", c->stock_fails & device ? " stock-fails" : "");
+	       c->like_stock ? " like-stock" : "", stock_fails ? " stock-fails" : "");
 }
 
 static bool obey(const char *argument)

@@ -29,11 +29,12 @@ struct verbs_case {
 	unsigned vary;	   /* variants to run besides classic RC */
 	unsigned with;	   /* variants that every run has */
 	int min_linux;	   /* LINUX(6, 12) */
+	int siw_min_linux; /* if siw needs a later one */
 	int min_library;   /* rdma-core's major version */
 	enum device stock_fails; /* where Debian 12's stock provider must fail this case */
 	bool kernel_path;  /* about the kernel path itself: not run with FERROCE_DIRECT */
 	bool slow;	   /* only in `make test-all` */
-	bool own_boot;	   /* may leave the guest unfit for other cases */
+	bool like_stock;   /* must print what it prints under stock */
 	struct verbs_case *next;
 };
 
@@ -54,6 +55,7 @@ void register_case(struct verbs_case *c);
 extern struct run {
 	bool siw, ex, srq, stock;
 	enum ibv_qp_type type;
+	const char *device; /* its name, if not the first of its kind */
 	int kernel; /* LINUX(major, minor) */
 } run;
 

@@ -1,21 +1,8 @@
 /* An iWARP connection is a TCP connection, so only the connection manager can make one. */
 #include "pair.h"
 
-#include <net/if.h>
+#include <arpa/inet.h>
 #include <rdma/rdma_cma.h>
-#include <sys/ioctl.h>
-
-static struct sockaddr interface_address(struct ibv_context *context)
-{
-	struct ibv_gid_entry gid;
-	struct ifreq request = { 0 };
-	OK(ibv_query_gid_ex(context, 1, 0, &gid, 0));
-	CHECK(if_indextoname(gid.ndev_ifindex, request.ifr_name));
-	int probe = socket(AF_INET, SOCK_DGRAM, 0);
-	OK(ioctl(probe, SIOCGIFADDR, &request));
-	close(probe);
-	return request.ifr_addr;
-}
 
 static struct rdma_cm_id *await(struct rdma_event_channel *channel, enum rdma_cm_event_type type)
 {
@@ -45,10 +32,12 @@ void connect_iwarp(struct side *a, struct side *b)
 	static struct rdma_event_channel *channel;
 	static struct rdma_cm_id *listener;
 	if (!channel) {
-		struct sockaddr address = interface_address(b->context);
+		/* The runner sets ADDR to the guest's own address, on siw's interface. */
+		struct sockaddr_in address = { .sin_family = AF_INET };
+		EQUAL(inet_pton(AF_INET, MADE(getenv("ADDR")), &address.sin_addr), 1);
 		channel = MADE(rdma_create_event_channel());
 		OK(rdma_create_id(channel, &listener, NULL, RDMA_PS_TCP));
-		OK(rdma_bind_addr(listener, &address));
+		OK(rdma_bind_addr(listener, (struct sockaddr *)&address));
 		OK(rdma_listen(listener, 4));
 	}
 	step_to(a, IBV_QPS_INIT, 0);

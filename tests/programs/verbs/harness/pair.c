@@ -15,10 +15,10 @@ static void check_provider(struct ibv_context *context)
 
 struct ibv_context *open_device(void)
 {
-	const char *kind = run.siw ? "siw" : "rxe";
+	const char *kind = run.device ?: run.siw ? "siw" : "rxe";
 	struct ibv_device **devices = MADE(ibv_get_device_list(NULL));
 	for (struct ibv_device **device = devices; *device; device++) {
-		if (strncmp(ibv_get_device_name(*device), kind, 3))
+		if (strncmp(ibv_get_device_name(*device), kind, strlen(kind)))
 			continue;
 		struct ibv_context *context = MADE(ibv_open_device(*device));
 		ibv_free_device_list(devices);
@@ -26,6 +26,30 @@ struct ibv_context *open_device(void)
 		return context;
 	}
 	FAIL("there is no %s device", kind);
+}
+
+static FILE *shell(const char *name, const char *script)
+{
+	OK(setenv("NAME", name, 1));
+	return MADE(popen(script, "r"));
+}
+
+void add_rxe_device(const char *name)
+{
+	OK(pclose(shell(name, "set -e; modprobe -a dummy rdma_rxe; ip link add $NAME up type dummy;"
+			      "ip address add 203.0.113.1/32 dev $NAME;"
+			      "rdma link add $NAME type rxe netdev $NAME")));
+	run.device = name;
+	run.siw = false;
+	struct ibv_context *context = open_device();
+	struct ibv_gid_entry gid;
+	EVENTUALLY(!ibv_query_gid_ex(context, 1, GID_INDEX, &gid, 0));
+	OK(ibv_close_device(context));
+}
+
+FILE *delete_rxe_device(const char *name)
+{
+	return shell(name, "rdma link delete $NAME && ip link delete $NAME");
 }
 
 struct ibv_device_attr device_limits(struct ibv_context *context)

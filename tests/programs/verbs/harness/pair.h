@@ -50,6 +50,10 @@ struct side {
 
 /* Opens the first rxe or siw device, and fails unless the provider under test serves it. */
 struct ibv_context *open_device(void);
+/* Makes an rxe device on a dummy interface, both called `name`, for open_device to open. */
+void add_rxe_device(const char *name);
+/* Starts deleting both, which ends when the device is closed. The caller calls pclose. */
+FILE *delete_rxe_device(const char *name);
 struct ibv_device_attr device_limits(struct ibv_context *context);
 struct ibv_ah_attr own_address(struct ibv_context *context);
 void *pages(size_t bytes);

@@ -251,3 +251,43 @@ void exchange_at(const char *file, int line, struct side *s)
 	if (wc.byte_len != HEADER + BYTES + 0u || !filled(peer->buffer + to + HEADER, BYTES, seed))
 		fail_at(file, line, "a message arrived with the wrong bytes (%u)", wc.byte_len);
 }
+
+void complete_receives(struct side *a, int first, int count)
+{
+	for (int id = first; id < first + count; id++) {
+		RECEIVE(a->peer, id, 0, 100);
+		POST(a, IBV_WR_SEND, id, 0, 8);
+		SENT(a, id);
+	}
+	/* The answer to a read follows everything that was sent before it. */
+	POST(a, IBV_WR_RDMA_READ, 0, 0, 8);
+	SENT(a, 0);
+}
+
+void break_qp(struct side *s, uint64_t id)
+{
+	struct ibv_sge unregistered = { (uintptr_t)s->buffer, 8, 0x7fffff00 };
+	OK(post_one(s, request(s, IBV_WR_SEND, id, &unregistered, 1)));
+}
+
+void check_remote_write(struct side *s, uint32_t rkey, uint64_t address, const void *target,
+			bool allowed)
+{
+	static unsigned seed;
+	fill(s->buffer, 100, ++seed);
+	struct ibv_send_wr wr = request(s, IBV_WR_RDMA_WRITE, 1, ONE(s, 0, 100), 1);
+	wr.wr.rdma.remote_addr = address;
+	wr.wr.rdma.rkey = rkey;
+	OK(post_one(s, wr));
+	if (allowed) {
+		SENT(s, 1);
+		WRITES_LANDED(s);
+	} else if (run.siw) {
+		/* An iWARP write completes once it is sent; the refusal ends the connection. */
+		NEXT(s->send_cq);
+		usleep(100000);
+	} else {
+		EXPECT(s->send_cq, 1, IBV_WC_REM_ACCESS_ERR);
+	}
+	EQUAL(filled(target, 100, seed), allowed);
+}

@@ -1,0 +1,83 @@
+/* Address handles and multicast. */
+#include "harness/work.h"
+
+CASE(reply_to_the_sender, .on = RXE, .with = UD, .vary = EX)
+{
+	PAIR();
+	RECEIVE(b, 2, 0, 100);
+	POST(a, IBV_WR_SEND, 1, 0, 8);
+	SENT(a, 1);
+	struct ibv_wc wc = RECEIVED(b, 2);
+	CHECK(wc.wc_flags & IBV_WC_GRH);
+	EQUAL(wc.src_qp, a->qp->qp_num);
+
+	OK(ibv_destroy_ah(b->ah));
+	b->ah = MADE(ibv_create_ah_from_wc(b->pd, &wc, (struct ibv_grh *)b->buffer, 1));
+	CHECK(b->ah->context == b->context && b->ah->pd == b->pd);
+	EXCHANGE(b);
+}
+
+CASE(each_request_has_its_own_destination, .on = RXE, .with = UD, .vary = EX)
+{
+	PAIR();
+	struct side *c = SIDE();
+	connect_to(c, 0);
+	struct ibv_sge sge = SGE(a, 0, 8);
+	struct ibv_send_wr wrs[3], *bad;
+	for (int i = 0; i < 3; i++)
+		wrs[i] = request(a, IBV_WR_SEND, i, &sge, 1);
+	wrs[0].wr.ud.remote_qkey = QKEY + 1;
+	wrs[1].wr.ud.remote_qpn = c->qp->qp_num;
+	CHAIN(wrs, 3);
+	RECEIVE(b, 1, 0, 100);
+	RECEIVE(b, 2, 0, 100);
+	RECEIVE(c, 3, 0, 100);
+	OK(try_post(a, wrs, &bad));
+	RECEIVED(c, 3);
+	RECEIVED(b, 1);
+	CHECK(stays_empty(b->recv_cq));
+}
+
+CASE(bad_addresses, .on = RXE)
+{
+	struct ibv_pd *pd = MADE(ibv_alloc_pd(open_device()));
+	struct ibv_ah_attr good = own_address(pd->context), address = good;
+	address.is_global = 0;
+	EQUAL(NOT_MADE(ibv_create_ah(pd, &address)), EINVAL);
+	address = good;
+	address.port_num = 2;
+	EQUAL(NOT_MADE(ibv_create_ah(pd, &address)), EINVAL);
+	address = good;
+	address.grh.sgid_index = 200;
+	CHECK(NOT_MADE(ibv_create_ah(pd, &address)) > 0);
+	OK(ibv_dealloc_pd(pd));
+}
+
+/* The group is link-local and the guest's link leads nowhere; the kernel loops the packet back. */
+CASE(multicast, .on = RXE, .with = UD, .vary = EX)
+{
+	PAIR();
+	union ibv_gid group = { .raw = { [10] = 0xff, 0xff, 224, 0, 0, 1 } };
+	OK(ibv_attach_mcast(b->qp, &group, 0));
+	EQUAL(ibv_destroy_qp(b->qp), EBUSY);
+
+	struct ibv_ah_attr address = own_address(a->context);
+	address.grh.dgid = group;
+	struct ibv_send_wr wr = request(a, IBV_WR_SEND, 1, ONE(a, 0, 30), 1);
+	wr.wr.ud.ah = MADE(ibv_create_ah(a->pd, &address));
+	wr.wr.ud.remote_qpn = 0xffffff;
+	fill(a->buffer, 30, 1);
+	RECEIVE(b, 2, 0, 100);
+	OK(post_one(a, wr));
+	SENT(a, 1);
+	RECEIVED(b, 2);
+	CHECK(filled(b->buffer + HEADER, 30, 1));
+
+	OK(ibv_detach_mcast(b->qp, &group, 0));
+	EQUAL(ibv_detach_mcast(b->qp, &group, 0), EINVAL);
+	RECEIVE(b, 2, 0, 100);
+	OK(post_one(a, wr));
+	SENT(a, 1);
+	CHECK(stays_empty(b->recv_cq));
+	destroy_side(b);
+}
