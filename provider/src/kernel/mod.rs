@@ -3,6 +3,7 @@
 
 mod command;
 mod device;
+mod doorbell;
 mod memory;
 mod queues;
 mod system;

@@ -135,19 +135,6 @@ impl Kernel {
         Ok(self.query_qp(qp_handle, IBV_QP_STATE)?.qp_state.into())
     }
 
-    /// An empty post-send command, which makes the kernel look at the ring.
-    #[inline(always)]
-    pub fn ring_doorbell(self, qp_handle: u32) -> Result<()> {
-        let wqe_size = size_of::<ib_uverbs_send_wr>() as u32;
-        let request = ib_uverbs_post_send {
-            qp_handle,
-            wqe_size,
-            ..Default::default()
-        };
-        self.invoke::<ib_uverbs_post_send_resp>(IB_USER_VERBS_CMD_POST_SEND, &request)
-            .map(drop)
-    }
-
     /// `command` is to attach or to detach, which take the same request.
     pub fn multicast(self, command: u32, qp_handle: u32, gid: [u8; 16], mlid: u16) -> Result<()> {
         self.invoke(

@@ -174,6 +174,9 @@ impl CqWatch for Arc<SharedCq> {
 
     fn arm(&self, solicited_only: bool) -> Result<()> {
         let next = if solicited_only {
+            info!(
+                "the kernel's siw raises no event for a solicited receive; arm for every completion"
+            );
             0
         } else {
             SIW_NOTIFY_NEXT_COMPLETION
