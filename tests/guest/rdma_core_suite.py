@@ -32,7 +32,8 @@ def discover() -> dict[str, unittest.TestCase]:
     package = sys.modules["tests"] = type(sys)("tests")
     package.__path__ = [str(SUITE)]
     sys.argv[1:] = ["--dev", os.environ["DEV"], "--gid", os.environ["GID"]]
-    import_module("tests.args_parser").parser.parse_args()
+    sys.path.append(str(SUITE))
+    import_module("args_parser").parser.parse_args()
 
     tests = {}
     for file in sorted(SUITE.glob("test_*.py")):
