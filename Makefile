@@ -23,13 +23,18 @@ demo:
 
 test:
 	@tests/need $(TEST_PACKAGES)
-	@tests/everything
+	@tests/portable tests/everything
 
 test-all:
 	@tests/need $(TEST_PACKAGES)
-	@tests/everything --include-ignored
+	@tests/portable tests/everything --include-ignored
+
+# `make bench ARGS=--help` lists the options.
+bench:
+	@tests/need $(BUILD_PACKAGES) $(GUEST_PACKAGES)
+	@tests/bench $(ARGS)
 
 guest-programs: all
-	$(MAKE) -j$$(nproc) -C tests/programs OUT=$(TARGET)/guest
+	$(MAKE) -j$$(nproc) -C tests/programs OUT=$(TARGET)/guest CC=$(or $(GUEST_CC),$(CC))
 
 -include packaging/packaging.mk

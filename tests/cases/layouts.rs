@@ -1,6 +1,6 @@
 //! One binary on conda-forge's builds of rdma-core, which cover the layouts that Debian skips.
 
-use ferroce_tests::{Case, Context, Guest, Release, Result, ensure, host};
+use ferroce_tests::{Case, Context, Guest, Output, Release, Result, ensure, host};
 use std::{fs, path::PathBuf, process::Command};
 
 const SUPPORTED: [&str; 11] = [
@@ -67,12 +67,8 @@ fn constructor_says(version: &str, verdict: &str) -> Result<()> {
         .env("LD_PRELOAD", preload)
         .env("FERROCE_LOG", "info")
         .output()?;
-    let log = String::from_utf8_lossy(&output.stderr);
-    ensure!(
-        output.status.success() && log.contains(verdict),
-        "{}: {log}",
-        output.status
-    );
+    let output = Output::from(output).success()?;
+    ensure!(output.stderr.contains(verdict), "{output}");
     Ok(())
 }
 

@@ -1,7 +1,7 @@
 //! Runs a bash script in a guest and shows its output as it comes.
 
 use clap::Parser;
-use ferroce_tests::{Device, Guest, Machine, Provider, Release, Result, Setup};
+use ferroce_tests::{Device, Guest, Machine, Provider, Release, Result, Setup, host};
 use std::fs::File;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
@@ -51,10 +51,7 @@ impl Options {
 }
 
 fn main() -> ExitCode {
-    run(&Options::parse()).unwrap_or_else(|error| {
-        eprintln!("{error:#}");
-        ExitCode::FAILURE
-    })
+    host::exit_code(run(&Options::parse()))
 }
 
 fn run(options: &Options) -> Result<ExitCode> {

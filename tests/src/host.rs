@@ -4,7 +4,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use std::collections::BTreeMap;
 use std::env;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitCode, Stdio};
 use std::sync::{Mutex, OnceLock};
 
 /// The checkout. Guests see it, read-only, as `/repo`.
@@ -33,6 +33,14 @@ pub fn stdout_of(command: &mut Command) -> Result<String> {
     let status = output.status;
     ensure!(status.success(), "{command:?}: {status}\n{stdout}");
     Ok(stdout)
+}
+
+/// Ends a tool: an error is shown with its causes.
+pub fn exit_code(result: Result<ExitCode>) -> ExitCode {
+    result.unwrap_or_else(|error| {
+        eprintln!("{error:#}");
+        ExitCode::FAILURE
+    })
 }
 
 /// Builds the library, the command and the C programs, once in a run.

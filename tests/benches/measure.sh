@@ -1,0 +1,37 @@
+# shellcheck shell=bash
+# The benchmark's commands for programs that have a server and a client. Each prints one figure.
+port=18601
+
+# Starts a server, and waits until it listens on the port.
+serve() {
+    "$@" >&2 &
+    until [[ -n $(ss -Hltn "sport = $port") || $(rdma resource show cm_id) == *LISTEN*:$port* ]]; do
+        kill -0 $!
+        sleep 0.02
+    done
+}
+
+# perftest COLUMN PROGRAM OPTION...
+perftest() {
+    local column=$1 command=("${@:2}" -d "$DEV" -x "$GID" -p "$port" -F)
+    serve "${command[@]}"
+    "${command[@]}" "$ADDR" | awk -v column="$column" '$1 ~ /^[0-9]+$/ { print $column }'
+    wait $!
+}
+
+# ucx COLUMN OPTION...: UCX's shared-memory transport.
+ucx() {
+    export UCX_TLS=sm
+    serve ucx_perftest -p $port
+    ucx_perftest -p $port -f "${@:2}" "$ADDR" | awk -v column="$1" '$1 ~ /^[0-9]+$/ { print $column }'
+    wait $!
+}
+
+# rping_round COUNT: microseconds for each ping, connecting included.
+rping_round() {
+    serve rping -s -p $port -C "$1"
+    local start=${EPOCHREALTIME/[.,]/}
+    rping -c -a "$ADDR" -p $port -C "$1" -V
+    echo $(((${EPOCHREALTIME/[.,]/} - start) / $1))
+    wait $!
+}
