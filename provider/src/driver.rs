@@ -29,6 +29,8 @@ pub trait Driver: Sized + Send + Sync + 'static {
     type Sends: SendRing;
     type Receives: ReceiveRing;
     type QpWatch: QpWatch;
+    /// What a QP needs to know of its SRQ.
+    type SrqWatch: Send + Sync;
 
     /// Asked when a context opens, of a driver that may serve in another's place.
     fn is_wanted() -> bool {
@@ -79,6 +81,7 @@ pub struct NewCq<D: Driver> {
 pub struct Attached<'a, D: Driver> {
     pub send_cq: &'a D::CqWatch,
     pub recv_cq: &'a D::CqWatch,
+    pub srq: Option<&'a D::SrqWatch>,
 }
 
 pub struct NewQp<D: Driver> {
@@ -97,6 +100,7 @@ pub struct NewSrq<D: Driver> {
     pub capacity: u32,
     pub max_sge: u32,
     pub ring: D::Receives,
+    pub watch: D::SrqWatch,
 }
 
 /// Where a datagram goes, as the kernel knows an address handle.

@@ -111,6 +111,7 @@ impl<D: Driver> Qp<D> {
             let attached = Attached {
                 send_cq: &send_cq.watch,
                 recv_cq: &recv_cq.watch,
+                srq: srq.as_ref().map(|srq| &srq.watch),
             };
             let new = (context.driver.create_qp(
                 &QpSpec {

@@ -23,6 +23,7 @@ pub struct Srq<D: Driver> {
     pub(super) receiver: Lock<Receiver<D>>,
     pub(super) capacity: AtomicU32,
     pub(super) handle: u32,
+    pub(super) watch: D::SrqWatch,
     pd: Arc<Pd<D>>,
 }
 
@@ -63,6 +64,7 @@ impl<D: Driver> Srq<D> {
                 receiver: Lock::new(Receiver::new(Some(new.ring), new.max_sge), pd.sharing()),
                 capacity: new.capacity.into(),
                 handle: new.handle,
+                watch: new.watch,
                 pd: pd.clone(),
             })
         })

@@ -149,7 +149,12 @@ impl PeerArena {
     /// opened for use.
     pub fn open(thread: u32, descriptor: u32) -> Result<Self> {
         let unreachable = |error| {
-            errno(error).explain(|errno| Some(format!("cannot open the peer's state: {errno}")))
+            errno(error).explain(|errno| match errno {
+                Errno::EACCES => {
+                    Some("the peer belongs to another user, or is not dumpable".into())
+                }
+                _ => Some(format!("cannot open the peer's state: {errno}")),
+            })
         };
         let mut options = File::options();
         let found = options

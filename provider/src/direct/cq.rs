@@ -202,6 +202,7 @@ impl Cq {
             // It would keep the program from destroying the CQ.
             self.await_waker(&mut state);
             state.waker = None;
+            state.lanes = Vec::new();
         }
     }
 

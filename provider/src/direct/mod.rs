@@ -22,9 +22,8 @@ mod wait;
 mod waker;
 mod wrappers;
 
-use std::collections::BTreeMap;
 use std::ffi::CStr;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 
 use self::cq::Cq;
 use self::helper::Helper;
@@ -65,10 +64,16 @@ pub struct Direct {
     rxe: Rxe,
     /// An error if the context cannot share its state.
     helper: Result<Arc<Helper>>,
-    /// By handle.
-    srqs: Mutex<BTreeMap<u32, (Weak<Receives>, SrqSpec)>>,
     /// Lets one thread at a time change the keys.
     keys: Mutex<()>,
+}
+
+/// Where a QP's receives come from.
+pub struct Source {
+    receives: Arc<Receives>,
+    pd: u32,
+    /// How many messages its inbox should hold.
+    depth: u32,
 }
 
 impl Direct {
@@ -93,6 +98,7 @@ impl Driver for Direct {
     type Sends = Sends;
     type Receives = Arc<Receives>;
     type QpWatch = Watch;
+    type SrqWatch = Source;
 
     fn is_wanted() -> bool {
         is_set("FERROCE_DIRECT")
@@ -108,7 +114,6 @@ impl Driver for Direct {
             kernel,
             rxe,
             helper,
-            srqs: Mutex::default(),
             keys: Mutex::default(),
         })
     }
@@ -148,35 +153,21 @@ impl Driver for Direct {
         })
     }
 
-    fn create_qp(
-        &self,
-        spec: &QpSpec,
-        Attached { send_cq, recv_cq }: Attached<'_, Self>,
-    ) -> Result<NewQp<Self>> {
+    fn create_qp(&self, spec: &QpSpec, attached: Attached<'_, Self>) -> Result<NewQp<Self>> {
+        let (send_cq, recv_cq) = (&attached.send_cq.watch, &attached.recv_cq.watch);
         let new = self.rxe.create_qp(
             spec,
             Attached {
-                send_cq: &send_cq.watch,
-                recv_cq: &recv_cq.watch,
+                send_cq,
+                recv_cq,
+                srq: None,
             },
         )?;
-        let NewQp {
-            handle,
-            qp_num,
-            cap,
-            sends,
-            ..
-        } = new;
-        let (own, watch) = (new.receives.map(Receives::new), Arc::new(new.watch));
-        let srq = spec
-            .srq
-            .and_then(|srq| locked(&self.srqs).get(&srq).cloned());
-        let srq = srq.and_then(|(receives, srq)| {
-            Some((
-                receives.upgrade()?,
-                srq.pd,
-                srq.attr.max_wr.min(LARGEST_SRQ_INBOX),
-            ))
+        let (receives, watch) = (new.receives.map(Receives::new), Arc::new(new.watch));
+        let own = receives.clone().map(|receives| Source {
+            receives,
+            pd: spec.pd,
+            depth: spec.cap.max_recv_wr,
         });
 
         let publish = || {
@@ -187,73 +178,72 @@ impl Driver for Direct {
                 "it is a {} QP",
                 names::qp_type(qp_type)
             );
-            let helper = self
-                .helper
-                .as_ref()
+            let helper = (self.helper.as_ref())
                 .map_err(|error| error!(EIO, "cannot share state: {}", error.cause()))?;
-            let queue = srq
-                .clone()
-                .or_else(|| Some((own.clone()?, spec.pd, spec.cap.max_recv_wr)));
-            let (receives, pd, depth) =
-                queue.ok_or_else(|| error!(EINVAL, "it has no receive queue"))?;
-            require!(pd == spec.pd, EINVAL, "its SRQ belongs to another PD");
+            let source = (attached.srq.or(own.as_ref()))
+                .ok_or_else(|| error!(EINVAL, "it has no receive queue"))?;
+            require!(
+                source.pd == spec.pd,
+                EINVAL,
+                "its SRQ belongs to another PD"
+            );
             let facts = Facts {
                 home: helper.home.clone(),
-                qp_num,
-                handle,
-                pd,
+                qp_num: new.qp_num,
+                handle: new.handle,
+                pd: spec.pd,
                 signal_all: spec.signal_all,
-                inbox: depth.max(2).next_power_of_two(),
-                receives,
-                has_srq: srq.is_some(),
-                sends: sends.queue().clone(),
+                inbox: source.depth.max(2).next_power_of_two(),
+                receives: source.receives.clone(),
+                has_srq: attached.srq.is_some(),
+                sends: new.sends.queue().clone(),
                 watch: watch.clone(),
             };
-            Ok((
-                helper.clone(),
-                helper.add(|| Qp::new(facts, send_cq.clone(), recv_cq.clone()))?,
-            ))
+            let qp = helper
+                .add(|| Qp::new(facts, attached.send_cq.clone(), attached.recv_cq.clone()))?;
+            Ok((helper.clone(), qp))
         };
         let published: Result<_> = publish();
-        let published = published.inspect_err(|error| {
-            info!("QP {qp_num}: kernel path: {}", error.cause());
-            srq.as_ref().inspect(|(receives, ..)| receives.surrender());
-        });
-        let (sends, watch) = wrappers::wrap(sends, watch, published.ok());
+        if let Err(error) = &published {
+            info!("QP {}: kernel path: {}", new.qp_num, error.cause());
+            attached.srq.inspect(|srq| srq.receives.surrender());
+        }
+        let (sends, watch) = wrappers::wrap(new.sends, watch, published.ok());
         Ok(NewQp {
-            handle,
-            qp_num,
-            cap,
+            handle: new.handle,
+            qp_num: new.qp_num,
+            cap: new.cap,
             sends,
-            receives: own,
+            receives,
             watch,
         })
     }
 
     fn create_srq(&self, spec: &SrqSpec) -> Result<NewSrq<Self>> {
-        let NewSrq {
-            handle,
-            capacity,
-            max_sge,
-            ring,
-        } = self.rxe.create_srq(spec)?;
-        let ring = Receives::new(ring);
+        let new = self.rxe.create_srq(spec)?;
+        let ring = Receives::new(new.ring);
         // Each QP on an SRQ that holds nothing says so when it is connected.
-        if self
+        let holds = self
             .helper()
-            .is_some_and(|helper| ring.start_holding(&helper.home).is_ok())
-            && spec.attr.srq_limit != 0
-        {
-            info!("SRQ {handle}: sends to it take the kernel path: it has a limit");
+            .is_some_and(|helper| ring.start_holding(&helper.home).is_ok());
+        if holds && spec.attr.srq_limit != 0 {
+            info!(
+                "SRQ {}: sends to it take the kernel path: it has a limit",
+                new.handle
+            );
             ring.surrender();
         }
-        // The kernel gives a destroyed SRQ's handle out again, so old entries do not pile up.
-        locked(&self.srqs).insert(handle, (Arc::downgrade(&ring), *spec));
+        let watch = Source {
+            receives: ring.clone(),
+            pd: spec.pd,
+            depth: spec.attr.max_wr.min(LARGEST_SRQ_INBOX),
+        };
         Ok(NewSrq {
-            handle,
-            capacity,
-            max_sge,
+            handle: new.handle,
+            capacity: new.capacity,
+            max_sge: new.max_sge,
             ring,
+            watch,
         })
     }
 }

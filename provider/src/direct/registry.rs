@@ -76,7 +76,7 @@ impl Registry {
         require!(
             i32::from(lock.l_type) != libc::F_UNLCK,
             ENOENT,
-            "the peer has not switched the direct path on"
+            "the peer has not switched the direct path on, or has left it"
         );
         let spelled = lock.l_start as u64 % (1 << WINDOW_BITS);
         Ok(Whereabouts {

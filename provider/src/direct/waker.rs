@@ -43,6 +43,7 @@ impl Waker {
             Attached {
                 send_cq: cq_watch,
                 recv_cq: cq_watch,
+                srq: None,
             },
         )?;
         let qp = kernel.undo(Object::Qp, new.handle);

@@ -44,6 +44,7 @@ impl Driver for Rxe {
     type Sends = Sends;
     type Receives = Receives;
     type QpWatch = Watch;
+    type SrqWatch = ();
 
     fn open(kernel: Kernel) -> Result<Self> {
         Ok(Self {
@@ -149,6 +150,7 @@ impl Driver for Rxe {
             capacity: queue.capacity(),
             max_sge,
             ring: Receives::new(queue),
+            watch: (),
         })
     }
 }

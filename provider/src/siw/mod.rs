@@ -41,6 +41,7 @@ impl Driver for Siw {
     type Sends = Sends;
     type Receives = Receives;
     type QpWatch = Watch;
+    type SrqWatch = ();
 
     fn open(kernel: Kernel) -> Result<Self> {
         Ok(Self { kernel })
@@ -130,6 +131,7 @@ impl Driver for Siw {
             capacity: response.num_rqe,
             max_sge,
             ring,
+            watch: (),
         })
     }
 }
