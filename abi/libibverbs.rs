@@ -1,12 +1,18 @@
 //! The part of libibverbs' private provider interface that is the same from rdma-core 34 to 65.
 //! No installed header has it; what does move is found at run time, in `library`.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 
 use super::sys;
 
 /// The private ABI numbers whose structures below were checked against the source.
-pub const PRIVATE_ABIS: [u32; 5] = [34, 57, 59, 64, 65];
+pub const PRIVATE_ABIS: [(u32, &CStr); 5] = [
+    (34, c"verbs_register_driver_34"),
+    (57, c"verbs_register_driver_57"),
+    (59, c"verbs_register_driver_59"),
+    (64, c"verbs_register_driver_64"),
+    (65, c"verbs_register_driver_65"),
+];
 
 pub const MATCH_DRIVER_ID: u8 = 3;
 /// The bit of `verbs_qp.comp_mask` that `ibv_qp_to_qp_ex` tests.

@@ -10,6 +10,7 @@ use crate::abi::{Plain, rxe::AddressVector, sys};
 use crate::error::Result;
 use crate::kernel::{CqSpec, Kernel, QpSpec, Region, SrqSpec};
 use crate::request::{Opcodes, Request};
+use crate::ring::{Slot, Window};
 
 /// One value for each open context. Entry points are compiled once for each driver, so none pays
 /// for another.
@@ -178,9 +179,28 @@ pub trait QpWatch: Send + Sync {
     fn before_destroying(&self) {}
 }
 
+pub type CompletionSlot<'a> = Slot<'a, { size_of::<Completion>() }>;
+pub type CompletionWindow = Window<{ size_of::<Completion>() }>;
+
 pub trait CompletionRing: Send {
     /// Removes up to `limit` entries, oldest first, passing each with its position among them.
     fn take(&mut self, limit: usize, sink: impl FnMut(usize, Completion)) -> Result<usize>;
+    /// For a ring whose entries are completions as they lie, apart from their flags: a window
+    /// through which the extended calls read them in place, instead of taking each.
+    fn window(&self) -> CompletionWindow {
+        CompletionWindow::default()
+    }
+    /// Opens the window, if it can be, at the oldest entry.
+    fn open<'a>(&self, _window: &'a CompletionWindow) -> Option<CompletionSlot<'a>> {
+        None
+    }
+    /// Frees the entries up to the one at which the window was closed.
+    fn release(&mut self, _last: u32) {}
+    /// The flags of an entry that was read in place, as libibverbs defines them.
+    fn verbs_flags(flags: u32) -> u32 {
+        flags
+    }
+
     /// Called before a poll, to mend what a failed resize left.
     fn recover(&mut self) -> Result<()> {
         Ok(())

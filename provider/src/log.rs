@@ -31,7 +31,9 @@ macro_rules! trace {
 }
 
 pub fn configure() {
-    let setting = std::env::var_os("FERROCE_LOG").unwrap_or_default();
+    let Some(setting) = std::env::var_os("FERROCE_LOG") else {
+        return;
+    };
     let level = match setting
         .to_string_lossy()
         .trim()

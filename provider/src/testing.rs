@@ -16,7 +16,7 @@ pub fn seeded() -> Config {
     }
 }
 
-/// Rings can be mapped from it, and every command sent to it fails.
+/// Rings can be mapped from it. It takes no commands.
 pub struct FakeDevice(File);
 
 impl FakeDevice {

@@ -6,9 +6,9 @@ use std::os::fd::RawFd;
 use triomphe::Arc;
 
 use super::context::{Context, EventFd};
+use super::cursor::Cursor;
 use super::object::{Public, build};
 use super::pd::Pd;
-use super::poll::Current;
 use super::stranded::Members;
 use crate::abi::sys::*;
 use crate::driver::{CompletionRing, CqWatch, Driver};
@@ -27,7 +27,7 @@ pub struct Cq<D: Driver> {
     pub(super) watch: D::CqWatch,
     pub(super) members: Members<D>,
     pub(super) ring: Lock<D::Completions>,
-    pub current: Current,
+    pub cursor: Cursor,
     pub(super) handle: u32,
     pub(super) context: Arc<Context<D>>,
     /// Held so that the parent domain cannot be freed first.
@@ -100,8 +100,8 @@ impl<D: Driver> Cq<D> {
                 public: Public::new(public),
                 watch: new.watch,
                 members: Members::default(),
+                cursor: Cursor::new(wc_flags as u32, &new.ring),
                 ring: Lock::new(new.ring, sharing),
-                current: Current::new(wc_flags as u32),
                 handle: new.handle,
                 context: context.clone(),
                 _domain: domain,
@@ -118,7 +118,7 @@ impl<D: Driver> Cq<D> {
     pub fn resize(&self, entries: i32) -> Result<()> {
         let entries = check_entries(entries.into())?;
         self.members.distrust_watch();
-        let resized = self.ring.lock_or_parked(|ring| {
+        let resized = self.with_ring(|ring| {
             ring.resize(entries)
                 .map(|size| self.public.set_capacity(size))
         });
@@ -128,8 +128,8 @@ impl<D: Driver> Cq<D> {
     }
 
     pub(super) fn purge(&self, qp_num: u32) {
-        if self.members.needs_attention() || !self.watch.is_empty() {
-            self.ring.lock_or_parked(|ring| ring.purge(qp_num));
+        if self.needs_attention() || !self.is_empty() {
+            self.with_ring(|ring| ring.purge(qp_num));
         }
     }
 

@@ -7,6 +7,7 @@ pub mod ah;
 pub mod batch;
 pub mod context;
 pub mod cq;
+pub mod cursor;
 pub mod mr;
 pub mod mw;
 pub mod object;

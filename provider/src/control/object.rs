@@ -6,8 +6,8 @@ use std::cell::UnsafeCell;
 use libc::{pthread_cond_t, pthread_mutex_t};
 use triomphe::{Arc, UniqueArc};
 
+use crate::abi::libibverbs;
 use crate::abi::sys::{ibv_cq_ex, ibv_qp, ibv_srq};
-use crate::abi::{libibverbs, verbs::Completion};
 use crate::error::Result;
 
 /// C may use it at any time, so it is reached a field at a time, never by reference.
@@ -72,11 +72,11 @@ impl Public<ibv_cq_ex> {
 
     /// Called under the CQ's lock.
     #[inline(always)]
-    pub fn set_current(&self, completion: &Completion) {
+    pub fn set_current(&self, wr_id: u64, status: u32) {
         // SAFETY: these fields belong to the thread that is polling.
         unsafe {
-            (*self.0.get()).wr_id = completion.wr_id;
-            (*self.0.get()).status = completion.status;
+            (*self.0.get()).wr_id = wr_id;
+            (*self.0.get()).status = status;
         }
     }
 }

@@ -153,7 +153,8 @@ impl<T> ListArg<T> {
     #[inline(always)]
     pub fn get<'a>(&self, count: usize, name: &'static str) -> Result<&'a [T]> {
         if self.0.is_null() {
-            return no_list(count, name).map(|()| &[][..]);
+            require!(count == 0, EINVAL, "{name} is null");
+            return Ok(&[]);
         }
         // SAFETY: the program says that this many items are there.
         Ok(unsafe { std::slice::from_raw_parts(self.0, count) })
@@ -161,20 +162,12 @@ impl<T> ListArg<T> {
 }
 
 impl<T> ListArg<MaybeUninit<T>> {
+    /// None if the pointer is null.
     #[inline(always)]
-    pub fn get_mut<'a>(self, count: usize, name: &'static str) -> Result<&'a mut [MaybeUninit<T>]> {
-        if self.0.is_null() {
-            return no_list(count, name).map(|()| &mut [][..]);
-        }
+    pub fn get_mut(&mut self, count: usize) -> Option<&mut [MaybeUninit<T>]> {
         // SAFETY: the program says that there is room for this many items.
-        Ok(unsafe { std::slice::from_raw_parts_mut(self.0, count) })
+        (!self.0.is_null()).then(|| unsafe { std::slice::from_raw_parts_mut(self.0, count) })
     }
-}
-
-#[inline(always)]
-fn no_list(count: usize, name: &'static str) -> Result<()> {
-    require!(count == 0, EINVAL, "{name} is null");
-    Ok(())
 }
 
 /// A structure to fill, which the program may have compiled with another size than ours.

@@ -1,7 +1,8 @@
 //! `ibv_poll_cq` and the extended poll calls.
 //!
-//! An idle CQ is the commonest case by far. It is answered by a function of its own, which needs
-//! no lock and no stack frame.
+//! Each call starts in a small function that serves the common cases, with little or no stack
+//! frame, and jumps to another for the rest. Those return through `black_box`, or the compiler
+//! would call them and return the value itself.
 
 use std::ffi::c_int;
 use std::hint::black_box;
@@ -9,43 +10,86 @@ use std::mem::{MaybeUninit, offset_of};
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::foreign::{ListArg, put};
+use super::given;
 use crate::abi::sys::{ibv_cq_ex, ibv_poll_cq_attr};
 use crate::abi::verbs::Completion;
 use crate::control::cq::Cq;
-use crate::control::poll::Step;
+use crate::control::cursor::Step;
+use crate::control::poll::Taken;
 use crate::driver::Driver;
 use crate::error::Result;
 
-pub extern "C" fn poll_cq<D: Driver>(
-    cq: &Cq<D>,
-    limit: c_int,
-    out: ListArg<MaybeUninit<Completion>>,
-) -> c_int {
-    if cq.is_idle() {
+type Output = ListArg<MaybeUninit<Completion>>;
+
+pub extern "C" fn poll_cq<D: Driver>(cq: &Cq<D>, limit: c_int, out: Output) -> c_int {
+    if cq.needs_attention() {
+        poll_slowly(cq, limit, out)
+    } else if cq.is_empty() {
         0
+    } else if limit == 1 {
+        poll_one(cq, limit, out)
     } else {
-        poll_busy_cq(cq, limit, out)
+        poll_many(cq, limit, out)
     }
 }
 
 #[inline(never)]
-extern "C" fn poll_busy_cq<D: Driver>(
-    cq: &Cq<D>,
-    limit: c_int,
-    out: ListArg<MaybeUninit<Completion>>,
-) -> c_int {
-    match out
-        .get_mut(limit.max(0) as usize, "wc")
-        .and_then(|out| cq.poll(out))
+extern "C" fn poll_one<D: Driver>(cq: &Cq<D>, _limit: c_int, out: Output) -> c_int {
+    poll_quickly(cq, 1, out)
+}
+
+#[inline(never)]
+extern "C" fn poll_many<D: Driver>(cq: &Cq<D>, limit: c_int, out: Output) -> c_int {
+    poll_quickly(cq, limit, out)
+}
+
+/// Compiled twice: for a limit of one it needs no loop.
+#[inline(always)]
+fn poll_quickly<D: Driver>(cq: &Cq<D>, limit: c_int, mut out: Output) -> c_int {
+    if limit > 0
+        && let Some(places) = out.get_mut(limit as usize)
+        && let Some(taken) = cq.try_poll(places)
     {
-        Ok(count) => count as c_int,
+        return counted(cq, taken);
+    }
+    poll_slowly(cq, limit, out)
+}
+
+#[inline(never)]
+extern "C" fn poll_slowly<D: Driver>(cq: &Cq<D>, limit: c_int, mut out: Output) -> c_int {
+    let places = match limit {
+        ..=0 => Ok(&mut [][..]),
+        _ => given(out.get_mut(limit as usize), "wc"),
+    };
+    counted(cq, places.and_then(|places| cq.poll(places)))
+}
+
+#[inline(always)]
+fn counted<D: Driver>(cq: &Cq<D>, taken: Result<Taken<'_>>) -> c_int {
+    match taken {
+        Ok(Taken {
+            completions,
+            has_failures: false,
+        }) => completions.len() as c_int,
+        Ok(Taken { completions, .. }) => count_with_failures(cq, completions),
         Err(error) => -error.report("ibv_poll_cq", cq),
     }
 }
 
+#[cold]
+#[inline(never)]
+#[expect(
+    improper_ctypes_definitions,
+    reason = "only Rust calls it, and a jump needs the caller's ABI"
+)]
+extern "C" fn count_with_failures<D: Driver>(cq: &Cq<D>, completions: &[Completion]) -> c_int {
+    cq.note_failures(completions);
+    black_box(completions.len() as c_int)
+}
+
 extern "C" fn start_poll<D: Driver>(cq: &Cq<D>, attr: Option<&ibv_poll_cq_attr>) -> c_int {
     let comp_mask = attr.map_or(0, |attr| attr.comp_mask);
-    if comp_mask == 0 && cq.is_idle() {
+    if comp_mask == 0 && !cq.needs_attention() && cq.is_empty() {
         libc::ENOENT
     } else {
         start_busy_poll(cq, comp_mask)
@@ -66,10 +110,15 @@ extern "C" fn start_busy_poll<D: Driver>(cq: &Cq<D>, comp_mask: u32) -> c_int {
 }
 
 extern "C" fn next_poll<D: Driver>(cq: &Cq<D>) -> c_int {
-    match cq.next_poll() {
-        Some(result) => found("ibv_next_poll", cq, result),
-        None => no_batch(cq),
+    match cq.try_next_poll() {
+        Some(step) => found("ibv_next_poll", cq, Ok(step)),
+        None => next_poll_slowly(cq),
     }
+}
+
+#[inline(never)]
+extern "C" fn next_poll_slowly<D: Driver>(cq: &Cq<D>) -> c_int {
+    found("ibv_next_poll", cq, cq.next_poll())
 }
 
 extern "C" fn end_poll<D: Driver>(cq: &Cq<D>) {
@@ -90,26 +139,19 @@ fn found<D: Driver>(verb: &str, cq: &Cq<D>, result: Result<Step>) -> c_int {
 #[inline(never)]
 extern "C" fn annotate<D: Driver>(cq: &Cq<D>) -> c_int {
     cq.annotate();
-    // Opaque, so that the caller jumps here instead of calling and returning a zero of its own.
     black_box(0)
 }
 
-#[cold]
-#[inline(never)]
-extern "C" fn no_batch<D: Driver>(cq: &Cq<D>) -> c_int {
-    error!(EINVAL, "this thread has no batch open: call ibv_start_poll").report("ibv_next_poll", cq)
-}
-
 extern "C" fn read_field<D: Driver, const OFFSET: usize>(cq: &Cq<D>) -> u32 {
-    cq.current.field::<OFFSET>()
+    cq.field::<OFFSET>()
 }
 
 extern "C" fn read_device_time<D: Driver>(cq: &Cq<D>) -> u64 {
-    cq.current.device_time.load(Relaxed)
+    cq.cursor.device_time.load(Relaxed)
 }
 
 extern "C" fn read_wall_time<D: Driver>(cq: &Cq<D>) -> u64 {
-    cq.current.wall_time.load(Relaxed)
+    cq.cursor.wall_time.load(Relaxed)
 }
 
 /// The answer for what neither driver has: LIDs, service levels, VLANs, flow tags.

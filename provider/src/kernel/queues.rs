@@ -87,11 +87,7 @@ impl Kernel {
     ) -> Result<(Undo, u32, ib_uverbs_qp_cap, R)> {
         let (mut qp_num, mut cap, mut response) =
             (0_u32, ib_uverbs_qp_cap::default(), R::default());
-        let flags = if spec.signal_all {
-            IB_UVERBS_QP_CREATE_SQ_SIG_ALL
-        } else {
-            0
-        };
+        let flags = spec.signal_all.then_some(IB_UVERBS_QP_CREATE_SQ_SIG_ALL);
         let handle = Command::new(UVERBS_OBJECT_QP, UVERBS_METHOD_QP_CREATE)
             .handle(UVERBS_ATTR_CREATE_QP_PD_HANDLE, spec.pd)
             .handle(UVERBS_ATTR_CREATE_QP_SEND_CQ_HANDLE, spec.send_cq)
@@ -100,7 +96,7 @@ impl Kernel {
             .value(UVERBS_ATTR_CREATE_QP_USER_HANDLE, spec.user_handle)
             .input(UVERBS_ATTR_CREATE_QP_CAP, &spec.cap)
             .value(UVERBS_ATTR_CREATE_QP_TYPE, u64::from(spec.qp_type))
-            .value(UVERBS_ATTR_CREATE_QP_FLAGS, flags)
+            .input_list(UVERBS_ATTR_CREATE_QP_FLAGS, flags.as_slice())
             .optional_handle(UVERBS_ATTR_CREATE_QP_EVENT_FD, spec.event_fd)
             .output(UVERBS_ATTR_CREATE_QP_RESP_CAP, &mut cap)
             .output(UVERBS_ATTR_CREATE_QP_RESP_QP_NUM, &mut qp_num)

@@ -4,7 +4,7 @@
 mod ops;
 mod probe;
 
-use std::ffi::{CStr, CString, c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::fmt;
 use std::sync::OnceLock;
 
@@ -72,15 +72,15 @@ impl Library {
         require!(!handle.is_null(), ENOENT, "libibverbs.so.1 is not loaded");
         let handle = Handle(handle as usize);
 
-        let registration = PRIVATE_ABIS.into_iter().find_map(|abi| {
-            let name = CString::new(format!("verbs_register_driver_{abi}")).ok()?;
+        let registration = PRIVATE_ABIS.into_iter().find_map(|(abi, name)| {
             // SAFETY: the signature is the same in every private ABI that we know.
-            Some((abi, unsafe { handle.symbol(&name) }.ok()?))
+            Some((abi, unsafe { handle.symbol(name) }.ok()?))
         });
         let (private_abi, register_driver) = registration.ok_or_else(|| {
             error!(
                 ENOSYS,
-                "the private ABI of libibverbs is none of {PRIVATE_ABIS:?}; upgrade ferroce"
+                "the private ABI of libibverbs is none of {:?}; upgrade ferroce",
+                PRIVATE_ABIS.map(|(abi, _)| abi)
             )
         })?;
         // SAFETY: the types are those of the private ABI just found. The flag is set before any

@@ -6,10 +6,9 @@ use super::queue::{Queue, Resizable};
 use crate::abi::rxe::WC_WITH_INVALIDATE;
 use crate::abi::sys::{IBV_WC_GRH, IBV_WC_WITH_IMM, IBV_WC_WITH_INV};
 use crate::abi::verbs::Completion;
-use crate::driver::{CompletionRing, CqWatch};
+use crate::driver::{CompletionRing, CompletionSlot, CompletionWindow, CqWatch};
 use crate::error::Result;
 use crate::kernel::Kernel;
-use crate::ring::Slot;
 
 const SIZE: usize = size_of::<Completion>();
 
@@ -61,6 +60,30 @@ impl CompletionRing for Completions {
         Ok(count)
     }
 
+    fn window(&self) -> CompletionWindow {
+        CompletionWindow::over(self.queue.last_mapped().slots())
+    }
+
+    #[inline(always)]
+    fn open<'a>(&self, window: &'a CompletionWindow) -> Option<CompletionSlot<'a>> {
+        let queue = self.queue.last_mapped();
+        let (producer, consumer) = queue.incoming();
+        let first = consumer.get();
+        window.open(queue.slots(), first, queue.distance(first, producer.get()))
+    }
+
+    #[inline(always)]
+    fn release(&mut self, last: u32) {
+        let queue = self.queue.last_mapped();
+        queue.incoming().1.advance(queue.wrap(last.wrapping_add(1)));
+    }
+
+    #[inline(always)]
+    fn verbs_flags(flags: u32) -> u32 {
+        let invalidate = (flags & WC_WITH_INVALIDATE) * (IBV_WC_WITH_INV / WC_WITH_INVALIDATE);
+        flags & (IBV_WC_GRH | IBV_WC_WITH_IMM) | invalidate
+    }
+
     #[inline(always)]
     fn recover(&mut self) -> Result<()> {
         self.queue.recover().map(drop)
@@ -89,7 +112,7 @@ impl CompletionRing for Completions {
 
 /// Leaves out the last word, whose fields are for InfiniBand and which rxe keeps at zero.
 #[inline(always)]
-fn read(entry: Slot<'_, SIZE>) -> Completion {
+fn read(entry: CompletionSlot<'_>) -> Completion {
     let wr_id = entry.read::<0, _>();
     let [
         status,
@@ -101,8 +124,7 @@ fn read(entry: Slot<'_, SIZE>) -> Completion {
         src_qp,
         flags,
     ] = entry.read::<{ offset_of!(Completion, status) }, [u32; 8]>();
-    let invalidate = (flags & WC_WITH_INVALIDATE) * (IBV_WC_WITH_INV / WC_WITH_INVALIDATE);
-    let wc_flags = flags & (IBV_WC_GRH | IBV_WC_WITH_IMM) | invalidate;
+    let wc_flags = Completions::verbs_flags(flags);
     Completion {
         wr_id,
         status,

@@ -41,6 +41,11 @@ impl<const FIXED: usize> Queue<FIXED> {
         self.0.mapping.head().word::<0>().as_ptr().addr() as u64
     }
 
+    #[inline(always)]
+    pub fn slots(&self) -> &Slots<DATA, FIXED> {
+        &self.0
+    }
+
     /// One slot stays unused, so that a full ring differs from an empty one.
     #[inline(always)]
     pub fn capacity(&self) -> u32 {

@@ -139,15 +139,16 @@ proptest! {
         prop_assert_eq!(&entry.read::<{ rxe::send::DATA }, [u8; 128]>()[..expected.len()], &expected[..]);
     }
 
-    /// Each step adds a completion of one of three QPs, polls, or purges a QP.
+    /// Each step adds a completion of one of three QPs, polls, reads in place, or purges a QP.
     #[test]
     fn completions_keep_their_order_through_purges(
         (slots, start) in shape(),
-        steps in prop::collection::vec((0..6_u32, 0..3_u32), 0..120),
+        steps in prop::collection::vec((0..8_u32, 0..3_u32), 0..120),
     ) {
         let device = FakeDevice::new();
         let queue = new_queue(&device, slots, start);
         let ((mut ring, watch), mut model) = (Completions::new(device.kernel(), 0, queue.clone()), VecDeque::new());
+        let window = ring.window();
         for (wr_id, (action, number)) in (0..).zip(steps) {
             let completion = Completion { wr_id, qp_num: number, ..Default::default() };
             if action == 0 {
@@ -157,6 +158,15 @@ proptest! {
                 let mut taken = Vec::new();
                 ring.take(number as usize, |_, completion| taken.push(completion)).unwrap();
                 prop_assert_eq!(taken, model.drain(..model.len().min(number as usize)).collect::<Vec<_>>());
+            } else if action == 2 {
+                let mut entry = ring.open(&window);
+                prop_assert_eq!(entry.is_some(), !model.is_empty());
+                for position in 0..=number {
+                    let Some(current) = entry else { break };
+                    prop_assert_eq!(Some(current.read::<0, Completion>()), model.pop_front());
+                    entry = (position < number).then(|| window.step()).flatten();
+                }
+                window.close().into_iter().for_each(|last| ring.release(last));
             } else if produce(&queue, completion) {
                 model.push_back(completion);
             }

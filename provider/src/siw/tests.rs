@@ -1,4 +1,4 @@
-//! The rings against a model of the kernel's side. The fake device refuses every doorbell.
+//! The rings against a model of the kernel's side.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,6 +14,7 @@ use super::send::Sends;
 use crate::abi::siw::{CONTROL, CompletionControl, CqResponse, EntryControl, completion};
 use crate::abi::sys::*;
 use crate::driver::{CompletionRing, CqWatch, Published, ReceiveRing, SendRing};
+use crate::kernel::Kernel;
 use crate::ring::Slots;
 use crate::testing::{FakeDevice, request, seeded};
 
@@ -102,7 +103,8 @@ proptest! {
 fn sends_are_hidden_until_published_and_taken_back_when_refused() {
     let device = FakeDevice::new();
     let queue = WorkQueue::map(device.kernel(), 0, 4, None).unwrap();
-    let mut ring = Sends::new(device.kernel(), 0, queue.clone(), true);
+    // With no descriptor, every doorbell is refused.
+    let mut ring = Sends::new(Kernel::new(-1, 0), 0, queue.clone(), true);
     let stage = |ring: &mut Sends| ring.begin(&request(1, IBV_WR_SEND)).map(|()| ring.finish());
     (0..4).for_each(|_| stage(&mut ring).unwrap());
     assert!(stage(&mut ring).is_err());

@@ -3,12 +3,15 @@
 //! which is copied a word at a time.
 #![allow(unsafe_code)]
 
+mod window;
+
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use memmap2::MmapRaw;
 use triomphe::Arc;
 
+pub use self::window::Window;
 use crate::abi::Plain;
 use crate::error::Result;
 
@@ -260,7 +263,7 @@ impl<'a, T: Plain> Filling<'a, T> {
     }
 
     #[inline(always)]
-    pub fn filled(&self) -> &[T] {
+    pub fn filled(self) -> &'a [T] {
         // SAFETY: `push` wrote the first `count` places.
         unsafe { std::slice::from_raw_parts(self.places.as_ptr().cast(), self.count) }
     }
