@@ -95,6 +95,9 @@ fn serve(host: &Host, port: File) -> Result<u8> {
     )?)?;
     prepare_files(&job)?;
     module::load("dummy")?;
+    if let Ok(built) = File::open(Path::new(channel::JOB_FOLDER).join(super::siw::FILE)) {
+        super::siw::load(&built)?;
+    }
     for (position, (&driver, address)) in job.drivers.iter().zip(ADDRESSES).enumerate() {
         let netdev = interface::add_dummy(&format!("eth{position}"), 9000, address)?;
         manage::create_usable(&format!("{driver}0"), driver, &netdev)?;

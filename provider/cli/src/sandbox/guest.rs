@@ -25,13 +25,16 @@ const OVERLAID: [&str; 9] = [
     "/etc", "/home", "/lib", "/opt", "/root", "/srv", "/tmp", "/usr", "/var",
 ];
 
-pub fn run(options: &Options, kernel: &Kernel, job: &Job) -> Result<u8> {
+pub fn run(options: &Options, kernel: &Kernel, job: &Job, siw_module: Option<&Path>) -> Result<u8> {
     let scratch = scratch_folder(&env::temp_dir())?;
     fs::write(
         scratch.path().join(channel::JOB_FILE),
         serde_json::to_vec(job)?,
     )?;
     fs::copy(env::current_exe()?, scratch.path().join("ferroce"))?;
+    if let Some(file) = siw_module {
+        fs::copy(file, scratch.path().join(super::siw::FILE))?;
+    }
 
     let mut virtme = boot_command(options, kernel, job, scratch.path())?;
     let (mut agent, qemu_end) = UnixStream::pair()?;

@@ -10,6 +10,7 @@ mod children;
 mod fetch;
 mod guest;
 mod kernel;
+mod siw;
 
 use crate::{
     library::{self, Library},
@@ -70,14 +71,16 @@ pub fn run(options: &Options) -> Result<u8> {
     require_programs()?;
     children::clean_up_on_signals()?;
     let kernel = Kernel::choose(options.kernel.as_deref(), &drivers)?;
-    if let Some(module) = kernel.lacks(&drivers) {
+    let siw_module = kernel.lacks(&drivers) == Some(Driver::Siw.module());
+    let siw_module = siw_module.then(|| siw::build_for(&kernel)).transpose()?;
+    if let (Some(module), None) = (kernel.lacks(&drivers), &siw_module) {
         bail!(
             "the kernel module {module} is missing from {}; name another kernel with --kernel",
             kernel.modules.display()
         );
     }
     let job = describe_job(options, drivers, library, &kernel)?;
-    guest::run(options, &kernel, &job)
+    guest::run(options, &kernel, &job, siw_module.as_deref())
 }
 
 fn require_programs() -> Result<()> {

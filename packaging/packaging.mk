@@ -1,0 +1,20 @@
+# make install, make uninstall and make packages. The Makefile sets TARGET and PRIVATE_ABIS.
+PREFIX ?= /usr/local
+LIBDIR ?= $(PREFIX)/lib
+DIST ?= dist
+export PREFIX LIBDIR DESTDIR
+
+BUILT = BUILD="$(TARGET)/release" PRIVATE_ABIS="$(PRIVATE_ABIS)"
+
+.PHONY: install uninstall packages
+
+# Under sudo, cargo is seldom on the PATH, and a build would leave root's files in the tree.
+install: $(if $(SUDO_USER),,all)
+	@$(BUILT) packaging/install.sh install
+
+uninstall:
+	@$(BUILT) packaging/install.sh uninstall
+
+packages: all
+	@tests/need dpkg-dev rpm binutils
+	@$(BUILT) packaging/build.sh "$(DIST)"
