@@ -26,11 +26,11 @@ build_deb() {
         "$(sed -n 's/^Maintainer: //p' "$here/deb/control")" "$(date -R -r "$BUILD/ferroce")" |
         gzip -9n >"$root/usr/share/doc/ferroce/changelog.gz"
 
+    install -D -t "$root/DEBIAN" "$here/deb/postinst" "$here/deb/prerm" "$here/deb/postrm"
+    install -m 644 -t "$root/DEBIAN" "$here/deb/triggers"
     touch "$work/debian/control"
     libraries=$(cd "$work" && dpkg-shlibdeps -O "$root/usr/bin/ferroce" "$root"/usr/lib/*/libibverbs/libferroce.so)
     size=$(du -sk --apparent-size "$root" | cut -f1)
-    install -D -t "$root/DEBIAN" "$here/deb/postinst" "$here/deb/prerm" "$here/deb/postrm"
-    install -m 644 -t "$root/DEBIAN" "$here/deb/triggers"
     sed "s/@VERSION@/$version/; s/@ARCH@/$architecture/; s/@SIZE@/$size/; s/@LIBRARIES@/${libraries#*=}/" \
         "$here/deb/control" >"$root/DEBIAN/control"
     (cd "$root" && find usr -type f -exec md5sum {} + | sort -k 2 >DEBIAN/md5sums)

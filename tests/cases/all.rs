@@ -9,10 +9,16 @@ mod layouts;
 mod programs;
 mod rdma_core_suite;
 mod runner;
+mod sandbox;
+mod setup;
+mod two_hosts;
 
 fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
     cases.extend(runner::cases());
+    cases.extend(sandbox::cases());
+    cases.extend(setup::cases());
+    cases.extend(two_hosts::cases());
     cases.extend(programs::cases());
     cases.extend(layouts::cases());
     cases.extend(rdma_core_suite::cases());

@@ -31,15 +31,18 @@ impl Opened {
 
 pub struct Probe {
     pub opened: Result<Opened, String>,
-    /// Why libibverbs could not load a driver, or why ferroce stood aside.
+    /// Why libibverbs could not load a driver, or why ferroce stood aside or failed.
     pub complaints: Vec<String>,
 }
 
 pub fn open(device: &str) -> Probe {
     match in_child(&["probe", "--", device]) {
         Ok((opened, log)) => {
-            let telling =
-                |line: &&str| line.starts_with("libibverbs:") || line.contains("standing aside");
+            let telling = |line: &&str| {
+                line.starts_with("libibverbs:")
+                    || line.contains("standing aside")
+                    || line.contains("ibv_open_device")
+            };
             let mut complaints: Vec<_> = log.lines().filter(telling).map(str::to_owned).collect();
             complaints.sort();
             complaints.dedup();

@@ -182,6 +182,15 @@ fn provider_and_mtu(device: &Device, interface: &Interface) -> Vec<Finding> {
     };
     let opened = match probe.opened {
         Ok(opened) => opened,
+        // A provider has claimed the device, so what the configuration lacks is beside the point.
+        Err(error) if error.starts_with("ibv_open_device") => {
+            let message = [vec![error], probe.complaints].concat().join("; ");
+            return vec![Finding::problem(
+                "provider",
+                message,
+                "see whether stock opens it: sudo ferroce disable",
+            )];
+        }
         Err(error) => {
             let stock = device.driver.to_string();
             causes.extend(

@@ -1,0 +1,147 @@
+//! The `ferroce` command and the packages, on guests where nothing is set up.
+//! The cases' bodies are functions in the scripts of `tests/setup`.
+
+use ferroce_tests::{Case, Guest, Release, Result, ensure, host};
+use std::process::Command;
+use std::sync::OnceLock;
+
+pub fn cases() -> Vec<Case> {
+    let devices = [
+        "add_is_usable_at_once",
+        "failures_save_nothing",
+        "stop_and_start_keep_names",
+        "remove_names_the_holders",
+        "commands_at_once_lose_nothing",
+        "hand_edits_are_forgiven",
+        "rxe_cfg_is_as_the_guides_say",
+    ];
+    let troubles = [
+        "none",
+        "no_module",
+        "gone_after_reboot",
+        "dead_gid",
+        "interface_down_or_bare",
+        "small_link_mtu",
+        "low_locked_memory",
+        "closed_or_missing_node",
+        "no_provider",
+    ];
+    let provider = ["run_needs_nothing_installed", "enable_and_disable"];
+    let areas = [
+        ("devices", &devices[..]),
+        ("troubles", &troubles),
+        ("provider", &provider),
+    ];
+    let mut cases = Vec::new();
+    for (area, names) in areas {
+        cases.extend(
+            names
+                .iter()
+                .map(|name| case(area, name).quick_on(&[Release::Debian12])),
+        );
+    }
+    cases.extend([
+        case("troubles", "network_namespace"),
+        case("devices", "siw_is_covered")
+            .siw()
+            .on(&[Release::Debian12, Release::Debian13]),
+        with_packages("deb").on(&[Release::Debian12, Release::Debian13, Release::Sid]),
+        with_packages("rpm_package").on(&[Release::Debian13]),
+        Case::new("setup::provider::reboot", reboot)
+            .systemd()
+            .deadline(600),
+        Case::host("setup::lintian", lintian).slow(),
+        Case::host("setup::make_install", make_install),
+        Case::host("setup::cargo_install", cargo_install).slow(),
+    ]);
+    cases
+}
+
+/// A script that runs `commands` with the functions of one of the scripts.
+pub fn script(area: &str, commands: &str) -> String {
+    format!(". /repo/tests/setup/common.sh; . /repo/tests/setup/{area}.sh\n{commands}")
+}
+
+fn case(area: &str, name: &str) -> Case {
+    let body = script(area, &format!("fresh; ({name}); fresh"));
+    Case::script(format!("setup::{area}::{name}"), body)
+        .bare()
+        .deadline(300)
+}
+
+/// Runs a bash script in the checkout, with `$WORK` an empty folder.
+pub fn on_host(script: &str) -> Result<String> {
+    let work = tempfile::tempdir()?;
+    let mut bash = Command::new("timeout");
+    bash.args(["1500", "bash", "-Eeuo", "pipefail", "-c"]);
+    bash.arg(format!(
+        "trap 'echo \"failed: $BASH_COMMAND\" >&2' ERR; . tests/setup/common.sh\n{script}"
+    ));
+    host::stdout_of(
+        bash.env("WORK", work.path())
+            .env("BUILD", host::target())
+            .current_dir(host::repo()),
+    )
+}
+
+fn build_packages() -> Result<()> {
+    static BUILT: OnceLock<bool> = OnceLock::new();
+    let make = r#"rm -rf "$BUILD/dist"; make -s packages DIST="$BUILD/dist""#;
+    ensure!(
+        *BUILT.get_or_init(|| on_host(make).is_ok()),
+        "make packages failed"
+    );
+    Ok(())
+}
+
+fn with_packages(name: &'static str) -> Case {
+    let body = move |guest: &mut Guest| {
+        build_packages()?;
+        guest
+            .run(&script("provider", &format!("fresh; {name}")))
+            .map(drop)
+    };
+    Case::new(format!("setup::provider::{name}"), body)
+        .bare()
+        .spoils_guest()
+        .deadline(600)
+}
+
+fn reboot(guest: &mut Guest) -> Result<()> {
+    build_packages()?;
+    guest.run(&script("provider", "before_reboot"))?;
+    guest.reboot()?;
+    guest.run(&script("provider", "after_reboot")).map(drop)
+}
+
+fn lintian() -> Result<()> {
+    build_packages()?;
+    on_host(r#"tests/need lintian; lintian --allow-root --fail-on error "$BUILD"/dist/*.deb"#)
+        .map(drop)
+}
+
+fn make_install() -> Result<()> {
+    on_host(
+        r#"root="$WORK/staged here"
+        make -s install DESTDIR="$root" PREFIX=/opt/f
+        [[ $("$root/opt/f/bin/ferroce" run printenv RDMAV_DRIVERS) == /*/libferroce ]]
+        grep -x 'ExecStart=/opt/f/bin/ferroce start --boot' "$root/opt/f/lib/systemd/system/ferroce.service"
+        grep -F 'ferroce add eth0' "$root/opt/f/share/man/man1/ferroce-add.1"
+        grep -F -- --gid-index "$root/opt/f/share/bash-completion/completions/ferroce"
+        same "$(find "$root" ! -type d ! -path "$root/opt/f/*")" ''
+        make -s uninstall DESTDIR="$root" PREFIX=/opt/f
+        same "$(find "$root" ! -type d)" ''"#,
+    )
+    .map(drop)
+}
+
+fn cargo_install() -> Result<()> {
+    on_host(
+        r#"cargo install --quiet --locked --debug --git "file://$PWD" --root "$WORK" --target-dir "$BUILD/install"
+        cd "$WORK"
+        exits 0 bin/ferroce status --json
+        FERROCE_LIBRARY=$BUILD/release/libferroce.so exits 0 bin/ferroce run -- printenv RDMAV_DRIVERS
+        said '/release/libferroce$'"#,
+    )
+    .map(drop)
+}
