@@ -1,6 +1,9 @@
 # shellcheck shell=bash
 # What the set-up cases share. Each case is a function in one of this folder's scripts.
 
+# A guest's prelude has this already. The host has not.
+declare -F fail >/dev/null || fail() { echo "$*" >&2 && exit 1; }
+
 # Puts a bare guest back as it booted, with a copy of the build that is quick to start.
 fresh() {
     [[ -d /opt/built ]] || { mkdir /opt/built && cp /build/release/{ferroce,libferroce.so} /opt/built && ln -s ferroce /opt/built/rxe_cfg; }

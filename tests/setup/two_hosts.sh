@@ -24,11 +24,8 @@ send_to_group() {
 }
 
 receive_from_group() {
-    # rxe before Linux 6.9 does not itself join the IP group, and the kernel then drops the packets.
-    ip address replace $GROUP/32 dev eth0 autojoin
     exits 0 mckey -m $GROUP -b "$ADDR" -C 10
     said 'data transfers complete'
-    ip address delete $GROUP/32 dev eth0
 }
 
 export_over_rdma() {
