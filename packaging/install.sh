@@ -47,7 +47,7 @@ install_files() {
 uninstall_files() {
     rm -f "$prefix/bin/ferroce" "$prefix/bin/rxe_cfg" "$providers"/libferroce*.so \
         "$units/ferroce.service" "$units/ferroce@.service" "$units/multi-user.target.wants/ferroce.service" \
-        "$rules/90-ferroce.rules" "$manuals/ferroce.1" "$manuals"/ferroce-*.1 "$manuals/rxe_cfg.1"
+        "$rules/90-ferroce.rules" "$manuals/ferroce.1" "$manuals"/ferroce-*.1 "$manuals"/rxe_cfg*.1
     for completion in $completions; do rm -f "$prefix/share/${completion#*:}"; done
 }
 

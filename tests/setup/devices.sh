@@ -135,10 +135,14 @@ rxe_cfg_is_as_the_guides_say() {
 
 siw_is_covered() {
     ferroce enable
-    ferroce add --type siw lo
+    exits 0 ferroce add --type siw lo
+    said 'loopback addresses only' 'fix: sudo ip address add 192.0.2.1/32 dev lo'
+    ip address add 192.0.2.1/32 dev lo
+    rping_works as_user 192.0.2.1
     exits 0 as_user ferroce doctor
     said 'siw0: ferroce serves it' 'siw0: .* arrived whole'
     ferroce remove lo
+    ip address delete 192.0.2.1/32 dev lo
     dummy spare 10.1.0.1
     ferroce add --type siw eth0
     ferroce add spare

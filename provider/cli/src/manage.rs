@@ -52,7 +52,7 @@ pub fn add(netdev: &str, driver: Driver, name: Option<&str>, save: bool) -> Resu
         return Err(error);
     }
     list.warn();
-    for (cause, fix) in interface.troubles() {
+    for (cause, fix) in interface.troubles(driver) {
         eprintln!(
             "ferroce: warning: {} cannot carry traffic yet: {cause}\n  fix: {fix}",
             device.name
@@ -121,6 +121,13 @@ pub fn create_usable(name: &str, driver: Driver, interface: &Interface) -> Resul
         bail!("{cause}\n  fix: {fix}");
     }
     let netdev = &interface.name;
+    if driver == Driver::Siw && interface.loopback && interface.zero_mac {
+        // siw's GID is the hardware address, and the kernel takes a zero GID for none.
+        interface.set_mac([2, 0, 0, 0, 0, 1])?;
+        eprintln!(
+            "ferroce: note: {netdev} now has the hardware address 02:00:00:00:00:01; siw cannot connect without one"
+        );
+    }
     device::create(name, driver, netdev).map_err(|error| match error.raw_os_error() {
         Some(libc::EPERM) if interface.kind.as_deref() == Some("vlan") => {
             anyhow!("{netdev} is a VLAN: add the interface under it, whose device then has a GID for the VLAN's address")

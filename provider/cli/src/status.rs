@@ -108,7 +108,7 @@ pub fn how_to_get_one(interfaces: &[Interface]) -> (String, String) {
         .collect();
     let ready = interfaces
         .iter()
-        .find(|interface| interface.ethernet && interface.troubles().is_empty());
+        .find(|interface| interface.ethernet && interface.troubles(driver).is_empty());
     let netdev = ready.map_or_else(
         || "INTERFACE".into(),
         |interface| shell_word(&interface.name),

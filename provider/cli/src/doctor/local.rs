@@ -7,7 +7,7 @@ use super::{
 use crate::{
     choice,
     library::Library,
-    probe,
+    probe, status,
     system::{
         device::{self, Device, Driver},
         gid::{self, Gid},
@@ -57,7 +57,7 @@ pub fn readiness(device: &Device) -> Vec<Finding> {
         )];
     };
     let mut findings: Vec<_> = interface
-        .troubles()
+        .troubles(device.driver)
         .into_iter()
         .map(|(cause, fix)| Finding::problem("interface", cause, fix))
         .collect();
@@ -69,6 +69,7 @@ pub fn readiness(device: &Device) -> Vec<Finding> {
         if device.driver == Driver::Rxe {
             findings.extend(gids(device, interface));
         }
+        findings.extend(on_loopback(device, interface));
     }
     let nodes = nodes(device);
     if nodes.is_empty() {
@@ -79,14 +80,37 @@ pub fn readiness(device: &Device) -> Vec<Finding> {
     findings
 }
 
+fn on_loopback(device: &Device, interface: &Interface) -> Option<Finding> {
+    match device.driver {
+        _ if !interface.loopback => None,
+        Driver::Rxe => Some(Finding::warning(
+            "interface",
+            "librdmacm programs, such as rping, cannot use rxe on a loopback interface",
+            "sudo ip link add rdma0 up type dummy && sudo ip address add 192.0.2.1/24 dev rdma0 && sudo ferroce add rdma0",
+        )),
+        Driver::Siw => interface.zero_mac.then(|| {
+            Finding::problem(
+                "gid",
+                format!(
+                    "it has no GID, because the hardware address of {} is zero",
+                    interface.name
+                ),
+                remake(device, interface),
+            )
+        }),
+    }
+}
+
+fn remake(device: &Device, interface: &Interface) -> String {
+    let name = shell_word(&device.name);
+    let add = status::add_command(device.driver, &shell_word(&interface.name));
+    format!("sudo ferroce remove {name} && {add} --name {name}")
+}
+
 fn gids(device: &Device, interface: &Interface) -> Vec<Finding> {
     let table = device.gids();
     let Some(best) = gid::best(&table) else {
-        let fix = format!(
-            "sudo ferroce remove {0} && sudo ferroce add --name {0} {1}",
-            shell_word(&device.name),
-            shell_word(&interface.name)
-        );
+        let fix = remake(device, interface);
         return vec![Finding::problem(
             "gid",
             format!("no GID holds an address of {}", interface.name),

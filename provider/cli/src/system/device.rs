@@ -164,6 +164,7 @@ impl Device {
                 .interface
                 .as_ref()?
                 .routable()
+                .filter(|address| !address.is_loopback())
                 .min_by_key(IpAddr::is_ipv6),
         }
     }

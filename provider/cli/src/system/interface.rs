@@ -1,6 +1,7 @@
 //! Network interfaces of this network namespace.
 
 use super::{
+    device::Driver,
     netlink::{Attributes, Reply, Request},
     shell_word,
 };
@@ -23,6 +24,11 @@ pub struct Interface {
     pub index: u32,
     #[serde(skip)]
     pub ethernet: bool,
+    #[serde(skip)]
+    pub loopback: bool,
+    /// Its hardware address is all zeros, as that of lo is at boot.
+    #[serde(skip)]
+    pub zero_mac: bool,
     /// For a virtual interface, what `ip link add` calls its type.
     #[serde(skip)]
     pub kind: Option<String>,
@@ -114,6 +120,8 @@ impl Interface {
             name: attributes.text(libc::IFLA_IFNAME)?,
             index: parse_u32(&header[4..8]).ok()?,
             ethernet: parse_u16(&header[2..4]).ok()? == libc::ARPHRD_ETHER,
+            loopback: flags & libc::IFF_LOOPBACK != 0,
+            zero_mac: attributes.bytes(libc::IFLA_ADDRESS) == Some(&[0; 6]),
             kind: info.and_then(|info| Attributes(info).text(libc::IFLA_INFO_KIND)),
             up: flags & libc::IFF_UP != 0,
             carrier: flags & libc::IFF_LOWER_UP != 0,
@@ -130,6 +138,15 @@ impl Interface {
         Ok(())
     }
 
+    pub fn set_mac(&self, mac: [u8; 6]) -> Result<()> {
+        let request =
+            link_request(libc::RTM_NEWLINK, 0, self.index, 0).bytes(libc::IFLA_ADDRESS, &mac);
+        request
+            .send()
+            .with_context(|| format!("cannot give {} a hardware address", self.name))?;
+        Ok(())
+    }
+
     /// The addresses that reach beyond the link.
     pub fn routable(&self) -> impl Iterator<Item = IpAddr> {
         self.addresses
@@ -139,7 +156,7 @@ impl Interface {
     }
 
     /// What keeps the interface from carrying traffic, each with the command that mends it.
-    pub fn troubles(&self) -> Vec<(String, String)> {
+    pub fn troubles(&self, driver: Driver) -> Vec<(String, String)> {
         let (name, word) = (&self.name, shell_word(&self.name));
         let mut troubles = Vec::new();
         if !self.up {
@@ -158,6 +175,11 @@ impl Interface {
                 format!("{name} has no IP address"),
                 format!("sudo ip address add ADDRESS/PREFIX dev {word}"),
             ));
+        } else if driver == Driver::Siw && self.routable().all(|address| address.is_loopback()) {
+            troubles.push((
+format!("{name} has loopback addresses only, and the kernel connects no RDMA program to those"),
+format!("sudo ip address add 192.0.2.1/32 dev {word}"),
+));
         }
         troubles
     }
