@@ -3,7 +3,7 @@
 set -eu
 umask 022
 etc=$(dirname "$0")/../etc
-DESTDIR=${DESTDIR-}
+: "${PREFIX:?}" "${DESTDIR=}"
 prefix=$DESTDIR$PREFIX
 providers=$DESTDIR$LIBDIR/libibverbs
 units=$prefix/lib/systemd/system

@@ -26,7 +26,7 @@ ci_job() {
     cat said
     same $status 42
     same "$(<result)" 'hello over rxe0'
-    said 'registered with libibverbs' '^a "b" \$c it.s$'
+    said 'registered with libibverbs' '^a "b" [$]c it.s$'
     cat <(echo earlier) input | cmp - output
     [[ ! -e ../elsewhere ]]
     nothing_is_left
