@@ -183,6 +183,9 @@ pub type CompletionSlot<'a> = Slot<'a, { size_of::<Completion>() }>;
 pub type CompletionWindow = Window<{ size_of::<Completion>() }>;
 
 pub trait CompletionRing: Send {
+    /// `take` can then be part of `ibv_poll_cq` itself, and an empty poll still needs no frame.
+    const TAKES_WITHOUT_CALLS: bool = false;
+
     /// Removes up to `limit` entries, oldest first, passing each with its position among them.
     fn take(&mut self, limit: usize, sink: impl FnMut(usize, Completion)) -> Result<usize>;
     /// For a ring whose entries are completions as they lie, apart from their flags: a window

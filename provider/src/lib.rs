@@ -18,6 +18,8 @@ mod entry;
 mod explain;
 mod kernel;
 mod library;
+#[cfg(panic = "abort")]
+mod no_unwinding;
 mod request;
 mod ring;
 mod rxe;

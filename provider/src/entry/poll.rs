@@ -16,7 +16,7 @@ use crate::abi::verbs::Completion;
 use crate::control::cq::Cq;
 use crate::control::cursor::Step;
 use crate::control::poll::Taken;
-use crate::driver::Driver;
+use crate::driver::{CompletionRing, Driver};
 use crate::error::Result;
 
 type Output = ListArg<MaybeUninit<Completion>>;
@@ -26,16 +26,11 @@ pub extern "C" fn poll_cq<D: Driver>(cq: &Cq<D>, limit: c_int, out: Output) -> c
         poll_slowly(cq, limit, out)
     } else if cq.is_empty() {
         0
-    } else if limit == 1 {
-        poll_one(cq, limit, out)
+    } else if limit == 1 && D::Completions::TAKES_WITHOUT_CALLS {
+        poll_quickly(cq, 1, out)
     } else {
         poll_many(cq, limit, out)
     }
-}
-
-#[inline(never)]
-extern "C" fn poll_one<D: Driver>(cq: &Cq<D>, _limit: c_int, out: Output) -> c_int {
-    poll_quickly(cq, 1, out)
 }
 
 #[inline(never)]

@@ -44,6 +44,8 @@ impl Completions {
 }
 
 impl CompletionRing for Completions {
+    const TAKES_WITHOUT_CALLS: bool = true;
+
     #[inline(always)]
     fn take(&mut self, limit: usize, mut sink: impl FnMut(usize, Completion)) -> Result<usize> {
         let queue = self.queue.last_mapped();

@@ -1,0 +1,14 @@
+//! A release build aborts on a panic, so the unwinder that `build.rs` links in never has a frame to
+//! find. This answers its one look-up, which would otherwise make the library need glibc 2.35.
+#![allow(unsafe_code)]
+
+extern "C" fn not_found() -> std::ffi::c_int {
+    -1
+}
+
+std::arch::global_asm!(
+    ".globl _dl_find_object",
+    ".hidden _dl_find_object",
+    ".set _dl_find_object, {not_found}",
+    not_found = sym not_found,
+);
