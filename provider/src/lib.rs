@@ -16,6 +16,7 @@ mod direct;
 mod driver;
 mod entry;
 mod explain;
+mod flags;
 mod kernel;
 mod library;
 #[cfg(panic = "abort")]

@@ -14,6 +14,7 @@ use crate::abi::sys::*;
 use crate::driver::{CompletionRing, CqWatch, Driver};
 use crate::error::Result;
 use crate::explain;
+use crate::flags::check_offered;
 use crate::kernel::{CqSpec, Object};
 use crate::ring::{Lock, Sharing};
 
@@ -60,18 +61,8 @@ impl<D: Driver> Cq<D> {
             domain,
             event_fd,
         } = request;
-        let unknown = wc_flags & !u64::from(KNOWN_WC_FLAGS);
-        require!(
-            unknown == 0,
-            EOPNOTSUPP,
-            "wc_flags has bits {unknown:#x}, which this device cannot report"
-        );
-        let unknown = flags & !IBV_CREATE_CQ_ATTR_SINGLE_THREADED;
-        require!(
-            unknown == 0,
-            EOPNOTSUPP,
-            "flags has bits {unknown:#x}, which this device does not offer"
-        );
+        check_offered(wc_flags, KNOWN_WC_FLAGS, "wc_flags")?;
+        check_offered(flags, IBV_CREATE_CQ_ATTR_SINGLE_THREADED, "flags")?;
         require!(
             domain.as_ref().is_none_or(|pd| pd.is_parent_domain()),
             EINVAL,

@@ -10,6 +10,7 @@ use super::object::{Public, build};
 use crate::abi::sys::*;
 use crate::driver::Driver;
 use crate::error::Result;
+use crate::flags::check_known;
 use crate::kernel::Object;
 use crate::ring::Sharing;
 
@@ -20,11 +21,7 @@ pub struct Td {
 
 impl Td {
     pub fn alloc<D: Driver>(context: &Context<D>, comp_mask: u32) -> Result<Arc<Self>> {
-        require!(
-            comp_mask == 0,
-            EINVAL,
-            "comp_mask has unknown bits {comp_mask:#x}"
-        );
+        check_known(comp_mask, 0, "comp_mask")?;
         build(|_| {
             Ok(Self {
                 public: Public::new(ibv_td {
@@ -93,13 +90,11 @@ impl<D: Driver> Pd<D> {
 
     /// The program's allocators are accepted and never called: the kernel allocates the rings.
     pub fn alloc_parent(base: Arc<Self>, td: Option<Arc<Td>>, comp_mask: u32) -> Result<Arc<Self>> {
-        let unknown = comp_mask
-            & !(IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT);
-        require!(
-            unknown == 0,
-            EINVAL,
-            "comp_mask has unknown bits {unknown:#x}"
-        );
+        check_known(
+            comp_mask,
+            IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT,
+            "comp_mask",
+        )?;
         require!(
             !base.is_parent_domain(),
             EINVAL,

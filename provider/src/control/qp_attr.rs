@@ -3,6 +3,7 @@
 use super::query::copy_fields;
 use crate::abi::sys::*;
 use crate::error::Result;
+use crate::flags::check_offered;
 use crate::library::gid_bytes;
 use crate::request::check_access;
 
@@ -21,12 +22,7 @@ macro_rules! copy_common_fields {
 
 /// Fields that `mask` does not name may hold anything, and the kernel ignores them.
 pub fn to_kernel(qp_handle: u32, attr: &ibv_qp_attr, mask: u32) -> Result<ib_uverbs_modify_qp> {
-    let unknown = mask & !MODIFIABLE;
-    require!(
-        unknown == 0,
-        EOPNOTSUPP,
-        "attr_mask has bits {unknown:#x}, which this device does not offer"
-    );
+    check_offered(mask, MODIFIABLE, "attr_mask")?;
     // The kernel takes each of these in a byte, which would hide a wild value.
     for (bit, field, value, range) in [
         (
@@ -79,13 +75,7 @@ pub fn to_kernel(qp_handle: u32, attr: &ibv_qp_attr, mask: u32) -> Result<ib_uve
 
 /// Programs pass every bit below the rate limit to mean "all", the four unused ones too.
 pub fn check_query_mask(mask: u32) -> Result<()> {
-    let unknown = mask & !(IBV_QP_RATE_LIMIT - 1);
-    require!(
-        unknown == 0,
-        EOPNOTSUPP,
-        "attr_mask has bits {unknown:#x}, which this device does not offer"
-    );
-    Ok(())
+    check_offered(mask, IBV_QP_RATE_LIMIT - 1, "attr_mask")
 }
 
 pub fn from_kernel(response: &ib_uverbs_query_qp_resp) -> ibv_qp_attr {

@@ -9,6 +9,7 @@ use crate::abi::sys::*;
 use crate::driver::Driver;
 use crate::error::Result;
 use crate::explain;
+use crate::flags::check_known;
 
 /// The device's clock: nanoseconds that are never stepped.
 pub const DEVICE_CLOCK: ClockId = ClockId::CLOCK_MONOTONIC;
@@ -66,12 +67,7 @@ impl<D: Driver> Context<D> {
 }
 
 pub fn query_rt_values(values: &mut ibv_values_ex) -> Result<()> {
-    let unknown = values.comp_mask & !IBV_VALUES_MASK_RAW_CLOCK;
-    require!(
-        unknown == 0,
-        EINVAL,
-        "comp_mask has unknown bits {unknown:#x}"
-    );
+    check_known(values.comp_mask, IBV_VALUES_MASK_RAW_CLOCK, "comp_mask")?;
     if values.comp_mask != 0 {
         // As on hardware, the whole count of ticks goes into `tv_nsec`.
         values.raw_clock.tv_sec = 0;

@@ -40,8 +40,14 @@ impl<D: Driver> Receiver<D> {
     /// Tells whether the ring was empty. The count of `sges` has been checked.
     #[inline(always)]
     fn push(&mut self, wr_id: u64, sges: &[Sge]) -> Result<bool> {
+        let total = total_length(sges);
+        require!(
+            total <= u32::MAX.into(),
+            EINVAL,
+            "the SGEs add up to {total} bytes, which is 4 GiB or more"
+        );
         // A buffer may be longer than any message, but the kernel counts in an `int`.
-        let length = total_length(sges).min(i32::MAX as u64) as u32;
+        let length = total.min(i32::MAX as u64) as u32;
         self.ring
             .as_mut()
             .ok_or(Errno::ENOMEM)?

@@ -14,6 +14,7 @@ use crate::abi::sys::*;
 use crate::driver::{Driver, ReceiveRing};
 use crate::error::{Errno, Result};
 use crate::explain;
+use crate::flags::check_known;
 use crate::kernel::{Object, SrqSpec};
 use crate::ring::Lock;
 
@@ -71,12 +72,7 @@ impl<D: Driver> Srq<D> {
     }
 
     pub fn modify(&self, attr: &mut ibv_srq_attr, attr_mask: u32) -> Result<()> {
-        let unknown = attr_mask & !(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT);
-        require!(
-            unknown == 0,
-            EINVAL,
-            "srq_attr_mask has unknown bits {unknown:#x}"
-        );
+        check_known(attr_mask, IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT, "srq_attr_mask")?;
         let (
             kernel,
             ibv_srq_attr {

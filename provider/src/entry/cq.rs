@@ -5,11 +5,12 @@ use std::ffi::c_int;
 use triomphe::OffsetArc;
 
 use super::foreign::{ContextArg, Owned, channel_fd, event_fd, object};
-use super::{check_comp_mask, created, destroyed, poll, status};
+use super::{created, destroyed, poll, status};
 use crate::abi::sys::*;
 use crate::control::cq::{Cq, CqRequest};
 use crate::driver::Driver;
 use crate::error::Result;
+use crate::flags::check_offered;
 
 fn request<D: Driver>(
     context: &ContextArg<D>,
@@ -45,9 +46,10 @@ pub extern "C" fn create_cq_ex<D: Driver>(
     attr: &ibv_cq_init_attr_ex,
 ) -> Option<OffsetArc<Cq<D>>> {
     let create = || {
-        check_comp_mask(
+        check_offered(
             attr.comp_mask,
             IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD,
+            "comp_mask",
         )?;
         let mut request = request(&context, attr.cqe.into(), attr.channel, attr.comp_vector)?;
         request.wc_flags = attr.wc_flags;

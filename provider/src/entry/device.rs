@@ -8,6 +8,7 @@ use crate::abi::sys::*;
 use crate::abi::verbs::PORT_ACTIVE_SPEED_EX;
 use crate::control::query;
 use crate::driver::Driver;
+use crate::flags::check_known;
 
 pub extern "C" fn query_device_ex<D: Driver>(
     context: ContextArg<D>,
@@ -17,11 +18,7 @@ pub extern "C" fn query_device_ex<D: Driver>(
 ) -> c_int {
     let query = || {
         let comp_mask = input.map_or(0, |input| input.comp_mask);
-        require!(
-            comp_mask == 0,
-            EINVAL,
-            "comp_mask has unknown bits {comp_mask:#x}"
-        );
+        check_known(comp_mask, 0, "comp_mask")?;
         require!(
             size >= size_of::<ibv_device_attr>(),
             EINVAL,

@@ -80,16 +80,6 @@ fn destroyed<T: Display>(
     errno
 }
 
-fn check_comp_mask(comp_mask: u32, known: u32) -> Result<()> {
-    let unknown = comp_mask & !known;
-    require!(
-        unknown == 0,
-        EOPNOTSUPP,
-        "comp_mask has bits {unknown:#x}, which this device does not offer"
-    );
-    Ok(())
-}
-
 /// A pointer argument that must not be null.
 fn given<T>(argument: Option<T>, name: &'static str) -> Result<T> {
     argument.ok_or_else(|| error!(EINVAL, "{name} is null"))

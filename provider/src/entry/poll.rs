@@ -18,6 +18,7 @@ use crate::control::cursor::Step;
 use crate::control::poll::Taken;
 use crate::driver::{CompletionRing, Driver};
 use crate::error::Result;
+use crate::flags::check_known;
 
 type Output = ListArg<MaybeUninit<Completion>>;
 
@@ -94,11 +95,7 @@ extern "C" fn start_poll<D: Driver>(cq: &Cq<D>, attr: Option<&ibv_poll_cq_attr>)
 #[inline(never)]
 extern "C" fn start_busy_poll<D: Driver>(cq: &Cq<D>, comp_mask: u32) -> c_int {
     let start = || {
-        require!(
-            comp_mask == 0,
-            EINVAL,
-            "comp_mask has unknown bits {comp_mask:#x}"
-        );
+        check_known(comp_mask, 0, "comp_mask")?;
         cq.start_poll()
     };
     found("ibv_start_poll", cq, start())

@@ -6,7 +6,7 @@ use std::mem::{MaybeUninit, offset_of};
 use triomphe::{Arc, ArcBorrow, OffsetArc};
 
 use super::foreign::{ContextArg, OutputArg, Owned, event_fd, object, optional_object};
-use super::{batch, check_comp_mask, created, destroyed, given, status};
+use super::{batch, created, destroyed, given, status};
 use crate::abi::libibverbs;
 use crate::abi::sys::*;
 use crate::control::pd::Pd;
@@ -14,6 +14,7 @@ use crate::control::qp::{Qp, QpRequest};
 use crate::driver::Driver;
 use crate::error::Result;
 use crate::explain::names;
+use crate::flags::check_offered;
 use crate::library::gid_bytes;
 
 /// `send_ops_flags` is given if the program wants the `ibv_wr_*` calls.
@@ -59,20 +60,17 @@ pub extern "C" fn create_qp_ex<D: Driver>(
 ) -> Option<OffsetArc<Qp<D>>> {
     let mut create = || {
         let has = |bit| attr.comp_mask & bit != 0;
-        check_comp_mask(
+        check_offered(
             attr.comp_mask,
             IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+            "comp_mask",
         )?;
         let flags = if has(IBV_QP_INIT_ATTR_CREATE_FLAGS) {
             attr.create_flags
         } else {
             0
         };
-        require!(
-            flags == 0,
-            EOPNOTSUPP,
-            "create_flags is {flags:#x}, and this device offers none"
-        );
+        check_offered(flags, 0, "create_flags")?;
         require!(
             has(IBV_QP_INIT_ATTR_PD),
             EINVAL,

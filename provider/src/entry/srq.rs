@@ -5,11 +5,12 @@ use std::ffi::c_int;
 use triomphe::{ArcBorrow, OffsetArc};
 
 use super::foreign::{ContextArg, OutputArg, Owned, event_fd, object};
-use super::{check_comp_mask, created, destroyed, given, status};
+use super::{created, destroyed, given, status};
 use crate::abi::sys::*;
 use crate::control::pd::Pd;
 use crate::control::srq::Srq;
 use crate::driver::Driver;
+use crate::flags::check_offered;
 
 pub extern "C" fn create_srq<D: Driver>(
     pd: ArcBorrow<'_, Pd<D>>,
@@ -31,7 +32,7 @@ pub extern "C" fn create_srq_ex<D: Driver>(
             | IBV_SRQ_INIT_ATTR_PD
             | IBV_SRQ_INIT_ATTR_CQ
             | IBV_SRQ_INIT_ATTR_XRCD;
-        check_comp_mask(init.comp_mask, known)?;
+        check_offered(init.comp_mask, known, "comp_mask")?;
         let basic = init.comp_mask & IBV_SRQ_INIT_ATTR_TYPE == 0 || init.srq_type == IBV_SRQT_BASIC;
         require!(basic, EOPNOTSUPP, "this device has only IBV_SRQT_BASIC");
         require!(

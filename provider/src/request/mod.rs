@@ -4,6 +4,7 @@ use crate::abi::sys::{self, *};
 use crate::abi::verbs::{self, Sge, WR_ATOMIC_WRITE, WR_FLUSH};
 use crate::error::Result;
 use crate::explain::names;
+use crate::flags::check_known;
 
 /// The longest message that either driver carries.
 pub const MAX_MESSAGE: u64 = 1 << 31;
@@ -115,12 +116,7 @@ impl Limits {
             names::qp_type(qp_type),
             names::opcode(opcode)
         );
-        require!(
-            flags & !KNOWN_FLAGS == 0,
-            EINVAL,
-            "send_flags has unknown bits {:#x}",
-            flags & !KNOWN_FLAGS
-        );
+        check_known(flags, KNOWN_FLAGS, "send_flags")?;
         check_operands(request.operands)?;
         Ok(Request {
             flags: flags & !(IBV_SEND_INLINE | IBV_SEND_IP_CSUM),
@@ -211,13 +207,7 @@ fn check_operands(operands: Operands) -> Result<()> {
 
 #[inline(always)]
 pub fn check_access(access: u32, field: &'static str) -> Result<()> {
-    let unknown = access & !verbs::ACCESS_KNOWN;
-    require!(
-        unknown == 0,
-        EINVAL,
-        "{field} has unknown bits {unknown:#x}"
-    );
-    Ok(())
+    check_known(access, verbs::ACCESS_KNOWN, field)
 }
 
 #[inline(always)]

@@ -16,7 +16,7 @@ pub struct Receives(pub Arc<WorkQueue<SIZE>>);
 
 impl ReceiveRing for Receives {
     #[inline(always)]
-    fn push(&mut self, wr_id: u64, sges: &[Sge], mut length: u32) -> Result<bool> {
+    fn push(&mut self, wr_id: u64, sges: &[Sge], _: u32) -> Result<bool> {
         let queue = &*self.0;
         let index = queue.published.load(Relaxed);
         if queue.is_waiting(index) {
@@ -25,15 +25,7 @@ impl ReceiveRing for Receives {
         let was_empty = !queue.is_waiting(index.wrapping_sub(1));
         let entry = queue.slots.slot(index);
         entry.write::<0, _>(wr_id);
-        // The kernel adds the lengths up in 32 bits, so keep them within the total.
-        entry.write_list::<SGES, _>(sges.iter().map(|sge| {
-            let part = sge.length.min(length);
-            length -= part;
-            Sge {
-                length: part,
-                ..*sge
-            }
-        }));
+        entry.write_list::<SGES, _>(sges.iter().copied());
         let control = EntryControl {
             flags: 0,
             num_sge: sges.len() as u8,
