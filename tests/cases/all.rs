@@ -12,6 +12,7 @@ mod runner;
 mod sandbox;
 mod setup;
 mod two_hosts;
+mod verbs;
 
 fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
@@ -22,6 +23,7 @@ fn cases() -> Vec<Case> {
     cases.extend(programs::cases());
     cases.extend(layouts::cases());
     cases.extend(rdma_core_suite::cases());
+    cases.extend(verbs::cases());
     cases
 }
 

@@ -87,7 +87,7 @@ CASE(first_error_sticks, .on = BOTH, .with = EX, .stock_fails = RXE)
 }
 
 /* The send before the batch waits for a receive, so a setter that reached back would alter it. */
-CASE(setter_before_any_builder, .on = RXE, .with = EX, .stock_fails = RXE)
+CASE(setter_before_any_builder, .on = RXE, SENDS_CAN_WAIT, .with = EX, .stock_fails = RXE)
 {
 	PAIR(.rnr_timer = 14);
 	fill(a->buffer, 40, 1);

@@ -5,6 +5,8 @@
  */
 #include "harness/work.h"
 
+#include <pthread.h>
+
 enum { LONGEST_BURST = 12 };
 static uint64_t seed = 1;
 
@@ -93,15 +95,30 @@ static void bulky_round(struct side *a)
 	await_all(a->send_cq, post_burst(a, 0, BURST(60000, 0, IBV_WR_RDMA_WRITE)));
 }
 
+/* A thread, because on Linux 5.10 the doorbell does not return until there is a receive. */
+static void *receive_late(void *side)
+{
+	struct side *b = side;
+	static uint64_t naps = 1;
+	for (int id = 0; id < LONGEST_BURST; id++) {
+		if (!draw(&naps, 4))
+			usleep(draw(&naps, 1000));
+		RECEIVE(b, id, 0, 64);
+	}
+	return NULL;
+}
+
 static void rnr_round(struct side *a)
 {
-	int count = post_burst(a, 0, SENDS);
-	for (int id = 0; id < count; id++) {
+	pthread_t receiver;
+	OK(pthread_create(&receiver, NULL, receive_late, a->peer));
+	for (int id = 0; id < LONGEST_BURST; id++) {
 		pause_at_random();
-		RECEIVE(a->peer, id, 0, 64);
+		POST(a, IBV_WR_SEND, id, 0, 64);
 	}
-	await_all(a->send_cq, count);
-	await_all(a->peer->recv_cq, count);
+	await_all(a->send_cq, LONGEST_BURST);
+	await_all(a->peer->recv_cq, LONGEST_BURST);
+	OK(pthread_join(receiver, NULL));
 }
 
 /* The peer drops everything until it reaches RTR. */
@@ -149,11 +166,12 @@ static void error_round(struct side *a)
 	plain_round(a);
 }
 
-/* Sends wait for receives that never come, so the reset finds them in the ring. */
+/* The peer answers nothing, so the reset finds the requests in the ring. */
 static void reset_round(struct side *a)
 {
 	struct ibv_wc wc;
-	post_burst(a, 0, SENDS);
+	set_state(a->peer, IBV_QPS_RESET);
+	post_burst(a, 0, WRITES);
 	reset_both(a);
 	while (poll_some(a->send_cq, 1, &wc))
 		EQUAL(wc.status, IBV_WC_WR_FLUSH_ERR);

@@ -38,15 +38,13 @@ CASE(one_event_for_each_arming, .on = BOTH, .vary = EX | SRQ)
 	destroy_side(b);
 }
 
-CASE(solicited_only, .on = BOTH, .vary = EX | UD, .stock_fails = SIW)
+/* siw's kernel driver ignores the solicited bit of a message. */
+CASE(solicited_only, .on = RXE, .vary = EX | UD)
 {
 	PAIR(.channel = true);
 	OK(ibv_req_notify_cq(b->recv_cq, 1));
-	/* siw ignores the solicited bit, so there the choice is every event or none. */
-	if (!run.siw) {
-		EXCHANGE(a);
-		CHECK(silent(b));
-	}
+	EXCHANGE(a);
+	CHECK(silent(b));
 	struct ibv_send_wr wr = request(a, IBV_WR_SEND, 1, ONE(a, 0, 8), 1);
 	wr.send_flags |= IBV_SEND_SOLICITED;
 	RECEIVE(b, 2, 0, 100);

@@ -75,8 +75,8 @@ static void break_peer(struct side *a)
 	struct ibv_send_wr wr = request(a, IBV_WR_RDMA_READ, 9, ONE(a, 0, 8), 1);
 	wr.wr.rdma.rkey ^= 0x5500;
 	OK(post_one(a, wr));
-	CHECK(NEXT(a->send_cq).status != IBV_WC_SUCCESS);
-	usleep(50000);
+	await_refusal(a, 9);
+	usleep(20000);
 }
 
 CASE(error_unknown_to_the_program, UNKNOWN_ERROR, .vary = EX)

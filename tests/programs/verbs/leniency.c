@@ -1,6 +1,8 @@
 /* What hardware providers accept, and programs therefore do. */
 #include "harness/work.h"
 
+#include <sys/resource.h>
+
 CASE(no_sge_at_all, .on = BOTH, .vary = EX | SRQ, .stock_fails = SIW)
 {
 	PAIR();
@@ -200,6 +202,7 @@ CASE(closing_a_device_with_live_objects, .on = BOTH, .vary = SRQ)
 CASE(posting_after_setuid, .on = BOTH, .vary = EX, .stock_fails = BOTH)
 {
 	PAIR();
+	OK(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){ 1 << 20, 1 << 20 }));
 	OK(setuid(65534));
 	EXCHANGE(a);
 	OK(ibv_req_notify_cq(a->send_cq, 0));

@@ -270,7 +270,7 @@ CASE(list_longer_than_the_send_queue, .on = BOTH, .stock_fails = SIW)
 }
 
 /* The sends wait for receives, so the queue stays full while more are tried. */
-CASE(full_send_queue_keeps_its_requests, .on = RXE, .vary = EX)
+CASE(full_send_queue_keeps_its_requests, .on = RXE, SENDS_CAN_WAIT, .vary = EX)
 {
 	PAIR(.depth = 7, .rnr_timer = 14);
 	int taken = 0, error;

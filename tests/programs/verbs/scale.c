@@ -220,15 +220,25 @@ CASE(a_thousand_qps, .on = BOTH, .slow = true)
 
 CASE(deepest_cq, .on = RXE, .vary = EX)
 {
-	int depth = device_limits(open_device()).max_cqe;
-	struct side *s = SIDE(.depth = depth, .cqe = depth, .sge = 1, .max_inline = NONE);
-	connect_to(s, s->qp->qp_num);
-	for (int id = 0; id < depth; id++)
-		RECEIVE(s, id, 0, 8);
-	set_state(s, IBV_QPS_ERR);
-	usleep(100000);
-	for (int id = 0; id < depth; id++)
-		EXPECT(s->recv_cq, id, IBV_WC_WR_FLUSH_ERR);
+	enum { PER_QP = 8191 };
+	struct ibv_pd *pd = MADE(ibv_alloc_pd(open_device()));
+	int depth = device_limits(pd->context).max_cqe;
+	struct ibv_cq *cq = make_cq(pd->context, depth);
+	for (int id = 0; id < depth;) {
+		struct side *s = SIDE(.pd = pd, .cq = cq, .depth = PER_QP, .sge = 1, .max_inline = NONE);
+		step_to(s, IBV_QPS_INIT, 0);
+		for (int i = 0; i < PER_QP && id < depth; i++)
+			RECEIVE(s, id++, 0, 8);
+		set_state(s, IBV_QPS_ERR);
+		usleep(20000);
+	}
+	/* The kernel may flush the QPs side by side. */
+	uint8_t *times_seen = MADE(calloc((unsigned)depth, 1));
+	for (int i = 0; i < depth; i++) {
+		struct ibv_wc wc = NEXT(cq);
+		CHECK(wc.status == IBV_WC_WR_FLUSH_ERR && !times_seen[wc.wr_id]++);
+	}
+	CHECK(stays_empty(cq));
 }
 
 /* Fills the deepest receive queue, and moves a message through each of its entries. */

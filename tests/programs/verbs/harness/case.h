@@ -22,6 +22,9 @@ enum variant {
 
 #define LINUX(major, minor) ((major) * 100 + (minor))
 
+/* Before this, a send that finds no receive retries inside the doorbell, which never returns. */
+#define SENDS_CAN_WAIT .min_linux = LINUX(6, 0)
+
 struct verbs_case {
 	const char *file, *name;
 	void (*body)(void);

@@ -116,7 +116,8 @@ static uint64_t send_ops(void)
 		return ops;
 	ops |= IBV_QP_EX_WITH_SEND_WITH_IMM;
 	if (run.type != IBV_QPT_UD)
-		ops |= IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM | IBV_QP_EX_WITH_BIND_MW;
+		ops |= IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM |
+		       (run.kernel >= LINUX(5, 14) ? IBV_QP_EX_WITH_BIND_MW : 0);
 	if (run.type == IBV_QPT_RC)
 		ops |= IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD |
 		       IBV_QP_EX_WITH_LOCAL_INV;

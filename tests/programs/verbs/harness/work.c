@@ -270,6 +270,21 @@ void break_qp(struct side *s, uint64_t id)
 	OK(post_one(s, request(s, IBV_WR_SEND, id, &unregistered, 1)));
 }
 
+void await_refusal(struct side *s, uint64_t id)
+{
+	if (run.siw) {
+		/* A write completes once it is sent; the refusal ends the connection. */
+		EQUAL(NEXT(s->send_cq).wr_id, id);
+		usleep(100000);
+		return;
+	}
+	/* Linux 5.10 fails the responder and tells the requester nothing. */
+	if (run.kernel >= LINUX(6, 1))
+		EXPECT(s->send_cq, id, IBV_WC_REM_ACCESS_ERR);
+	else
+		usleep(100000);
+}
+
 void check_remote_write(struct side *s, uint32_t rkey, uint64_t address, const void *target,
 			bool allowed)
 {
@@ -282,12 +297,8 @@ void check_remote_write(struct side *s, uint32_t rkey, uint64_t address, const v
 	if (allowed) {
 		SENT(s, 1);
 		WRITES_LANDED(s);
-	} else if (run.siw) {
-		/* An iWARP write completes once it is sent; the refusal ends the connection. */
-		NEXT(s->send_cq);
-		usleep(100000);
 	} else {
-		EXPECT(s->send_cq, 1, IBV_WC_REM_ACCESS_ERR);
+		await_refusal(s, 1);
 	}
 	EQUAL(filled(target, 100, seed), allowed);
 }

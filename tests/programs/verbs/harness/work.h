@@ -58,6 +58,8 @@ void exchange_at(const char *file, int line, struct side *s);
 #define EXCHANGE(s) exchange_at(__FILE__, __LINE__, s)
 /* Returns once the writes that `s` has completed are in the peer's memory. Only RC on rxe promises that. */
 #define WRITES_LANDED(s) (run.siw || run.type != IBV_QPT_RC ? EXCHANGE(s) : (void)0)
+/* Waits until the peer has refused the remote access `id`. */
+void await_refusal(struct side *s, uint64_t id);
 /* Has `s` write 100 new bytes under a key of its peer's, and checks whether they land at `target`. */
 void check_remote_write(struct side *s, uint32_t rkey, uint64_t address, const void *target,
 			bool allowed);

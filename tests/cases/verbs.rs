@@ -1,0 +1,78 @@
+//! The cases of `tests/programs/verbs`, which lists them itself, with what each needs.
+
+use ferroce_tests::{Case, Guest, Provider, Release, Result, ensure, host};
+use std::process::Command;
+
+pub fn cases() -> Vec<Case> {
+    match listing() {
+        Ok(listing) => listing.lines().flat_map(cases_of).collect(),
+        Err(error) => panic!("cannot list the verbs cases: {error:#}"),
+    }
+}
+
+fn listing() -> Result<String> {
+    host::build()?;
+    host::stdout_of(Command::new(host::target().join("guest/verbs")).arg("--list"))
+}
+
+/// The oldest Linux, as `major * 100 + minor`, and rdma-core that a release can have.
+fn versions(release: Release) -> [u32; 2] {
+    match release {
+        Release::Linux5_10 => [510, 44],
+        Release::Debian12 => [601, 44],
+        Release::Debian13 => [612, 56],
+        Release::Sid => [702, 65],
+    }
+}
+
+/// `line` is a name, the Linux and the rdma-core that it needs, and its marks.
+fn cases_of(line: &str) -> Vec<Case> {
+    let words: Vec<_> = line.split(' ').collect();
+    let name = words[0].to_owned();
+    let needs = [words[1], words[2]].map(|word| word.parse::<u32>().expect("a version"));
+    let marked = |mark| words[3..].contains(&mark);
+    let siw = name.starts_with("siw::");
+    let fits = |release: &Release| {
+        let [linux, library] = versions(*release);
+        linux >= needs[0] && library >= needs[1]
+    };
+    let releases: Vec<_> = Release::ALL.into_iter().filter(fits).collect();
+    let on_its_device = |case: Case| if siw { case.siw() } else { case };
+
+    let (title, command) = (format!("verbs::{name}"), format!("verbs {name}"));
+    let stock_command = format!("verbs --stock {name}");
+    let mut case = if marked("like-stock") {
+        let stock_command = stock_command.clone();
+        Case::new(title, move |guest| compare(guest, &command, &stock_command))
+    } else {
+        Case::script(title, command)
+    };
+    case = on_its_device(case.on(&releases)).deadline(600);
+    if marked("kernel-path") {
+        case = case.env("FERROCE_DIRECT", "0");
+    }
+    if marked("slow") {
+        return vec![case.slow().deadline(3600)];
+    }
+    if !marked("stock-fails") || !releases.contains(&Release::Debian12) {
+        return vec![case];
+    }
+    // A case that stands for a fault of stock's must be able to see that fault.
+    let script = format!(
+        "{stock_command} >report && fail 'stock passed'
+         grep -E '^iwarp.c|serves the device|there is no' report && fail 'it never got that far'
+         grep ^FAILED report"
+    );
+    let control = on_its_device(Case::script(format!("stock_fails::{name}"), script));
+    vec![case, control.stock().on(&[Release::Debian12]).slow()]
+}
+
+fn compare(guest: &mut Guest, command: &str, stock_command: &str) -> Result<()> {
+    let ours = guest.run(command)?.stdout;
+    guest.serve(Provider::Stock);
+    let theirs = guest.run(stock_command)?.stdout;
+    ensure!(!theirs.is_empty(), "the case printed nothing to compare");
+    let difference = ours.lines().zip(theirs.lines()).find(|(a, b)| a != b);
+    ensure!(ours == theirs, "ferroce, then stock: {difference:#?}");
+    Ok(())
+}
