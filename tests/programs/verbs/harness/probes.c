@@ -1,6 +1,8 @@
 #include "probes.h"
 
 #include <dirent.h>
+#include <dlfcn.h>
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <sys/ioctl.h>
@@ -33,19 +35,36 @@ static bool fails(enum call_kind kind, long *count)
 	return true;
 }
 
+long syscall(long number, ...)
+{
+	static long (*next)(long, ...);
+	long words[6];
+	va_list arguments;
+	va_start(arguments, number);
+	for (int i = 0; i < LENGTH(words); i++)
+		words[i] = va_arg(arguments, long);
+	va_end(arguments);
+
+	bool command = number == SYS_ioctl || (number == SYS_write && (int)words[0] > STDERR_FILENO);
+	if (command && fails(COMMAND, &calls.commands))
+		return -1;
+	next = next ?: dlsym(RTLD_NEXT, "syscall");
+	return next(number, words[0], words[1], words[2], words[3], words[4], words[5]);
+}
+
 int ioctl(int fd, unsigned long request, ...)
 {
 	va_list arguments;
 	va_start(arguments, request);
 	void *argument = va_arg(arguments, void *);
 	va_end(arguments);
-	return fails(COMMAND, &calls.commands) ? -1 : syscall(SYS_ioctl, fd, request, argument);
+	return syscall(SYS_ioctl, fd, request, argument);
 }
 
 ssize_t write(int fd, const void *bytes, size_t length)
 {
-	if (fd > STDERR_FILENO && fails(COMMAND, &calls.commands))
-		return -1;
+	/* Like libc's, this is a cancellation point. */
+	pthread_testcancel();
 	return syscall(SYS_write, fd, bytes, length);
 }
 

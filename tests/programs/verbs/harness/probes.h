@@ -5,7 +5,7 @@
 
 /* Counted for the calling thread. */
 extern __thread struct calls {
-	long commands; /* ioctl, and write, by which stock rings the doorbell */
+	long commands; /* ioctl, and write, which rings the doorbell */
 	long mappings; /* of a descriptor */
 	long allocations;
 } calls;
