@@ -37,6 +37,9 @@ struct Options {
     /// The folder for bench.md, bench.json and bench.svg [default: target/bench]
     #[arg(long)]
     out: Option<PathBuf>,
+    /// Keep the rows in that folder that this run does not measure again
+    #[arg(long)]
+    update: bool,
     /// Cargo passes this
     #[arg(long, hide = true)]
     bench: bool,
@@ -97,10 +100,16 @@ fn run(options: &Options) -> Result<()> {
     }
 
     let out = host::repo().join(options.out.clone().unwrap_or(host::target().join("bench")));
-    let table = report::table(&sections)?;
-    print!("{table}");
+    print!("{}", report::table(&sections)?);
+    if options.update && out.join("bench.json").exists() {
+        let earlier = serde_json::from_slice(&fs::read(out.join("bench.json"))?)?;
+        sections = report::merge(
+            report::from_json(&earlier).context("unreadable bench.json")?,
+            sections,
+        );
+    }
     fs::create_dir_all(&out)?;
-    fs::write(out.join("bench.md"), table)?;
+    fs::write(out.join("bench.md"), report::table(&sections)?)?;
     fs::write(
         out.join("bench.json"),
         format!("{:#}\n", report::json(&sections)),

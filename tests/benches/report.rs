@@ -1,6 +1,6 @@
 //! The figures as a table, as JSON and as a chart.
 
-use crate::rows::Row;
+use crate::rows::{self, Row};
 use ferroce_tests::Result;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
@@ -55,7 +55,7 @@ impl Measured {
     }
 }
 
-/// The rows of one boot.
+/// The rows of one device, kernel and library.
 pub struct Section {
     pub place: String,
     pub rows: Vec<Measured>,
@@ -126,6 +126,52 @@ pub fn json(sections: &[Section]) -> Value {
     };
     let section = |section: &Section| json!({ "place": section.place, "rows": Value::from_iter(section.rows.iter().map(row)) });
     sections.iter().map(section).collect()
+}
+
+/// The inverse of [`json()`], without rows that no longer exist.
+pub fn from_json(sections: &Value) -> Option<Vec<Section>> {
+    let rounds = |side: &Value| -> Option<Vec<f64>> {
+        side["rounds"]
+            .as_array()?
+            .iter()
+            .map(Value::as_f64)
+            .collect()
+    };
+    let section = |section: &Value| {
+        let saved = section["rows"].as_array()?;
+        let restore = |row: Row| {
+            let saved = saved.iter().find(|saved| saved["name"] == row.name)?;
+            Some(Measured {
+                row,
+                baseline: rounds(&saved["baseline"])?,
+                subject: rounds(&saved["subject"])?,
+            })
+        };
+        let rows = rows::all().into_iter().filter_map(restore).collect();
+        Some(Section {
+            place: section["place"].as_str()?.into(),
+            rows,
+        })
+    };
+    sections.as_array()?.iter().map(section).collect()
+}
+
+/// Newer rows replace older ones of the same name and place.
+pub fn merge(mut sections: Vec<Section>, newer: Vec<Section>) -> Vec<Section> {
+    let order = rows::all();
+    for mut new in newer {
+        let Some(old) = sections.iter_mut().find(|old| old.place == new.place) else {
+            sections.push(new);
+            continue;
+        };
+        new.rows.append(&mut old.rows);
+        new.rows
+            .sort_by_key(|measured| order.iter().position(|row| row.name == measured.row.name));
+        new.rows
+            .dedup_by(|older, newer| older.row.name == newer.row.name);
+        *old = new;
+    }
+    sections
 }
 
 /// The rows of the chart, if they were measured.

@@ -8,6 +8,9 @@
 
 enum { GRH = 40, EMPTY_POLLS = 200000, SETTLE_US = 5000 };
 
+/* QEMU is slow to jump between pages, which would add to both sides of a ratio. */
+#define TIMED static __attribute__((aligned(4096), noinline))
+
 static void split(struct ibv_sge *sges, size_t offset, uint32_t bytes)
 {
 	uint32_t part = bytes / options.sges;
@@ -16,7 +19,7 @@ static void split(struct ibv_sge *sges, size_t offset, uint32_t bytes)
 		sges[i] = (struct ibv_sge){ (uintptr_t)rig.mr->addr + offset + i * part, part, rig.mr->lkey };
 }
 
-static double post_receives(int count)
+TIMED double post_receives(int count)
 {
 	struct ibv_sge sges[MAX_SGES];
 	struct ibv_recv_wr list[MAX_LIST], *bad;
@@ -42,7 +45,7 @@ static double post_receives(int count)
 	return time;
 }
 
-static double post_classic(int count)
+TIMED double post_classic(int count)
 {
 	struct ibv_sge sges[MAX_SGES];
 	struct ibv_send_wr list[MAX_LIST], *bad;
@@ -71,7 +74,7 @@ static double post_classic(int count)
 	return time;
 }
 
-static double post_extended(int count)
+TIMED double post_extended(int count)
 {
 	struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(rig.sender.qp);
 	const bool inlined = options.inlined;
@@ -126,7 +129,7 @@ static inline int poll_extended(const struct end *end, int most)
 	return got;
 }
 
-static double drain(const struct end *end)
+TIMED double drain(const struct end *end)
 {
 	const int most = options.list;
 	double start = now_ns();
@@ -140,18 +143,20 @@ static double drain(const struct end *end)
 	return now_ns() - start;
 }
 
-static double poll_empty(int count)
+TIMED double poll_empty(int count)
 {
 	const struct end end = rig.receiver;
+	struct ibv_poll_cq_attr attr = { 0 };
+	struct ibv_wc entry;
 	int got = 0;
 	double start = now_ns();
 
 	if (options.extended)
 		for (int i = 0; i < count; i++)
-			got += poll_extended(&end, 1);
+			got |= ibv_start_poll(end.cq_ex, &attr) ^ ENOENT;
 	else
 		for (int i = 0; i < count; i++)
-			got += poll_classic(&end, 1);
+			got |= ibv_poll_cq(end.cq, 1, &entry);
 	double time = now_ns() - start;
 	CHECK(!got);
 	return time;
