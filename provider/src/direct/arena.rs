@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::{File, Permissions};
 use std::io;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::sync::{Arc, Mutex};
 
@@ -36,13 +36,15 @@ impl Place {
 }
 
 pub struct Arena {
-    file: File,
+    pub descriptor: u32,
     pub process: Process,
     parts: Mutex<Parts>,
 }
 
 #[derive(Default)]
 struct Parts {
+    /// None once the context is closed.
+    file: Option<File>,
     /// The end of each part that is in use, by its start.
     live: BTreeMap<u64, u64>,
     end: u64,
@@ -68,15 +70,30 @@ impl Arena {
             &file,
             FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_SEAL),
         )?;
+        let descriptor = file.as_raw_fd() as u32;
+        let parts = Mutex::new(Parts {
+            file: Some(file),
+            ..Default::default()
+        });
         Ok(Arc::new(Self {
-            file,
+            descriptor,
             process: Process::this(),
-            parts: Mutex::default(),
+            parts,
         }))
     }
 
-    pub fn descriptor(&self) -> RawFd {
-        self.file.as_raw_fd()
+    pub fn close(&self) {
+        let mut parts = locked(&self.parts);
+        self.release(&parts, 0, parts.end);
+        parts.file = None;
+    }
+
+    fn release(&self, parts: &Parts, start: u64, end: u64) {
+        if let Some(file) = parts.file.as_ref().filter(|_| self.process.is_this()) {
+            let [start, end] = [start, end].map(|edge| edge.next_multiple_of(ALIGNMENT) as i64);
+            let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+            let _ = fallocate(file, punch, start, end - start);
+        }
     }
 
     /// A new part, of zeros. The first one is at offset 0.
@@ -103,9 +120,10 @@ impl Arena {
             EFBIG,
             "`ulimit -f` is too low for shared memory"
         );
-        self.file.set_len(end).map_err(errno)?;
+        let file = parts.file.as_ref().ok_or(Errno::EBADF)?;
+        file.set_len(end).map_err(errno)?;
+        let slots = map(file, place)?;
         parts.end = end;
-        let slots = map(&self.file, place)?;
         parts.live.insert(place.offset, end);
         Ok((
             slots,
@@ -119,9 +137,6 @@ impl Arena {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if !self.arena.process.is_this() {
-            return;
-        }
         let mut parts = locked(&self.arena.parts);
         parts.live.remove(&self.place.offset);
         // The whole gap, which also sweeps up pages that peers have touched since they were freed.
@@ -135,9 +150,7 @@ impl Drop for Lease {
             .range(self.place.offset..)
             .next()
             .map_or(parts.end, |(&start, _)| start);
-        let [start, end] = [before, after].map(|edge| edge.next_multiple_of(ALIGNMENT) as i64);
-        let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
-        let _ = fallocate(&self.arena.file, punch, start, end - start);
+        self.arena.release(&parts, before, after);
     }
 }
 

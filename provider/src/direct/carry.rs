@@ -52,7 +52,12 @@ impl<'a> Steps<'a> {
         };
         let target = link
             .keys
-            .resolve(link.description.pd, right, request.remote())
+            .resolve(
+                &mut link.known_there,
+                link.description.pd,
+                right,
+                request.remote(),
+            )
             .ok_or(Obstacle::Uncertain)?;
         link.there.clear();
         link.there.push(target)?;
@@ -170,9 +175,12 @@ impl<'a> Steps<'a> {
                 length: sge.length.min(left),
                 ..sge
             };
-            let target = link
-                .keys
-                .resolve(link.description.pd, IBV_ACCESS_LOCAL_WRITE, last);
+            let target = link.keys.resolve(
+                &mut link.known_there,
+                link.description.pd,
+                IBV_ACCESS_LOCAL_WRITE,
+                last,
+            );
             link.there.push(target.ok_or(Obstacle::Uncertain)?)?;
             left -= last.length;
         }
@@ -196,7 +204,10 @@ impl<'a> Steps<'a> {
     /// Whether every payload that was delivered is in its receive.
     #[inline]
     pub fn is_placed(&self) -> bool {
-        self.record.placing().first() == self.record.gate().delivered()
+        record::distance(
+            self.record.placing().first(),
+            self.record.gate().delivered(),
+        ) == 0
     }
 
     /// Moves some of the payloads that the inbox carries to their receives. It uses `link.here`.
@@ -215,9 +226,12 @@ impl<'a> Steps<'a> {
                 .read(link.secret, number)
                 .ok_or(Obstacle::Uncertain)?;
             if let Some(target) = message.carried() {
-                let target =
-                    link.keys
-                        .resolve_accepted(link.description.pd, IBV_ACCESS_LOCAL_WRITE, target);
+                let target = link.keys.resolve_accepted(
+                    &mut link.known_there,
+                    link.description.pd,
+                    IBV_ACCESS_LOCAL_WRITE,
+                    target,
+                );
                 let target = target.ok_or(Obstacle::Uncertain)?;
                 link.there.push(target)?;
                 link.here

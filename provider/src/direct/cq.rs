@@ -220,7 +220,7 @@ impl Cq {
         state
     }
 
-    /// For the helper thread.
+    /// Gathers if a sender has announced something.
     pub fn gather_news(&self) {
         if self.board.get().is_some_and(|(board, _)| board.has_news())
             || self.holds_some.load(Acquire)

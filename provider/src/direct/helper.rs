@@ -93,6 +93,7 @@ impl Helper {
         let (helper, (started, has_started)) = (self.clone(), mpsc::sync_channel(1));
         let body = move || {
             let _ = os::while_alive(helper.home.front.helper(), || {
+                helper.home.helper_thread.store(os::this_thread(), SeqCst);
                 let _ = started.send(());
                 helper.run();
             });
@@ -120,17 +121,21 @@ impl Helper {
         while !self.closing.load(SeqCst) {
             let reasons = bell.swap(0, SeqCst);
             if reasons & LOOK_AT_CQS != 0 {
-                locked(&self.cqs)
-                    .iter()
-                    .for_each(|(cq, _)| cq.gather_news());
+                os::between_forks(|| {
+                    locked(&self.cqs)
+                        .iter()
+                        .for_each(|(cq, _)| cq.gather_news())
+                });
             }
             let rung = reasons & LOOK_AT_QPS != 0;
             if rung || next_look.is_some_and(|time| time <= Instant::now()) {
-                let care = locked(&self.qps)
-                    .values()
-                    .map(|qp| qp.tend())
-                    .max()
-                    .unwrap_or(Care::None);
+                let care = os::between_forks(|| {
+                    locked(&self.qps)
+                        .values()
+                        .map(|qp| qp.tend())
+                        .max()
+                        .unwrap_or(Care::None)
+                });
                 let longest = if care == Care::Watched {
                     LONGEST_WATCHING_PAUSE
                 } else {

@@ -1,6 +1,7 @@
 //! What a context publishes as a whole, and its private means of keeping senders out.
 
 use std::os::unix::fs::MetadataExt;
+use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex};
 
 use super::arena::{Arena, Lease, errno};
@@ -23,19 +24,27 @@ pub struct Home {
     pub secret: Secret,
     /// The device, and the namespace in which thread ids have their meaning.
     pub identity: [u64; 2],
+    /// Zero until the first QP. The copy in `front` is for peers.
+    pub helper_thread: AtomicU32,
     guard: Mutex<Option<RandomPage>>,
     _lease: Lease,
 }
 
 impl Home {
     pub fn new(kernel: Kernel) -> Result<Arc<Self>> {
+        // Older kernels let a request invalidate any region, and lose the errors of their responder.
+        require!(
+            crate::kernel::release() >= (6, 1),
+            ENOSYS,
+            "Linux is older than 6.1"
+        );
         let namespace = std::fs::metadata("/proc/self/ns/pid")
             .map_err(|error| errno(error).explain(|_| Some("/proc is not mounted".into())))?;
         let identity = [
             nix::sys::stat::fstat(os::device_file(&kernel))?.st_rdev,
             namespace.ino(),
         ];
-        let (arena, secret) = (Arena::new()?, Secret(os::random()?));
+        let (arena, secret) = (Arena::new()?, Secret([os::random()?, os::random()?]));
         let (slots, _lease) = arena.lease(Front::PLACE.count, Front::PLACE.stride)?;
         let (front, guard) = (Front(slots), RandomPage::holding(secret.0)?);
         front.set_identity(secret, identity);
@@ -53,6 +62,7 @@ impl Home {
             keys,
             secret,
             identity,
+            helper_thread: 0.into(),
             guard,
             _lease,
         }))
@@ -69,6 +79,16 @@ impl Home {
         record.gate().await_turn(|| self.move_guard());
     }
 
+    /// Gives back all that it can at once, since objects that were not destroyed keep the rest.
+    pub fn close(&self) {
+        self.arena.close();
+        let guard = locked(&self.guard).take();
+        if !self.is_ours() {
+            // A child does not inherit the page, and may have something else at its address.
+            std::mem::forget(guard);
+        }
+    }
+
     fn move_guard(&self) {
         if self.is_ours() {
             let mut guard = locked(&self.guard);
@@ -76,15 +96,6 @@ impl Home {
             // The old page goes even if there is no new one. Senders then use the kernel.
             *guard = RandomPage::holding(self.secret.0).ok();
             self.front.set_guard(self.secret, guard.as_ref());
-        }
-    }
-}
-
-impl Drop for Home {
-    fn drop(&mut self) {
-        if !self.is_ours() {
-            // A child does not inherit the page, and may have something else at its address.
-            std::mem::forget(locked(&self.guard).take());
         }
     }
 }

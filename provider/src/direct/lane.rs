@@ -12,6 +12,7 @@ use super::receives::Receives;
 use super::registry::Whereabouts;
 use super::shared::front::{Front, LOOK_AT_QPS};
 use super::shared::gate::{MESSAGES, OPEN, RECEIVING};
+use super::shared::keys::Known;
 use super::shared::record::{self, Description, Message, Placer, REFUSED, Record};
 use super::wait;
 use crate::abi::sys::{IBV_ACCESS_LOCAL_WRITE, IBV_QPS_ERR};
@@ -90,7 +91,7 @@ impl Lane {
             receives.start_holding(home)?;
         }
         let (slots, lease) = home.arena.lease(inbox, record::MESSAGE as u32)?;
-        let record = Record(slots);
+        let record = Record::new(slots, lease.place.offset);
         let (place, kernel_ring) = receives.join(qp_num, &record)?;
         record.describe(
             home.secret,
@@ -104,10 +105,7 @@ impl Lane {
             },
         );
         record.gate().set(OPEN);
-        let (thread, descriptor) = (
-            home.front.helper().load(Relaxed),
-            home.arena.descriptor() as u32,
-        );
+        let (thread, descriptor) = (home.helper_thread.load(Relaxed), home.arena.descriptor);
         let at = Whereabouts {
             thread,
             descriptor,
@@ -220,15 +218,16 @@ impl Lane {
             .begin(Placer::Owner)
             .unwrap_or_else(|| self.seize_placing());
         let is_unplaced = |number| record::distance(first, number) < MESSAGES / 2;
-        let mut sound = record.spans(number, end);
+        let (mut sound, mut known) = (record.spans(number, end), Known::default());
         while sound && number != end {
             let message = record.read(home.secret, number);
             if message.as_ref().is_some_and(|message| !wanted(message)) {
                 break;
             }
-            sound = (message.filter(|message| !is_unplaced(number) || self.place(number, message)))
-                .inspect(&mut sink)
-                .is_some();
+            sound = (message
+                .filter(|message| !is_unplaced(number) || self.place(&mut known, number, message)))
+            .inspect(&mut sink)
+            .is_some();
             number = record::next(number);
         }
         record.placing().end(
@@ -245,13 +244,14 @@ impl Lane {
     }
 
     #[inline]
-    fn place(&self, number: u32, message: &Message) -> bool {
+    fn place(&self, known: &mut Known, number: u32, message: &Message) -> bool {
         message.carried().is_none_or(|target| {
-            let target =
-                self.qp
-                    .home
-                    .keys
-                    .resolve_accepted(self.qp.pd, IBV_ACCESS_LOCAL_WRITE, target);
+            let target = self.qp.home.keys.resolve_accepted(
+                known,
+                self.qp.pd,
+                IBV_ACCESS_LOCAL_WRITE,
+                target,
+            );
             target
                 .inspect(|&target| os::copy_here(target, self.record.payload(number)))
                 .is_some()

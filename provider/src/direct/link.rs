@@ -1,6 +1,6 @@
 //! A sender's hold on its peer: finding it, and copying into and out of its process.
 
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use super::arena::PeerArena;
@@ -9,7 +9,7 @@ use super::os::{self, Direction, Span};
 use super::shared::board::Board;
 use super::shared::front::{Front, Guard};
 use super::shared::held::{Held, MOST_SGES, Receive};
-use super::shared::keys::Keys;
+use super::shared::keys::{Keys, Known};
 use super::shared::record::{Description, Record};
 use super::shared::seal::Secret;
 use crate::error::{Errno, Error, Result};
@@ -42,6 +42,10 @@ pub struct Link {
     pub receive: Receive,
     pub here: Spans,
     pub there: Spans,
+    pub known_here: Known,
+    pub known_there: Known,
+    /// The guard that `there` starts with.
+    guard: Option<Guard>,
 }
 
 /// One side of a copy. The first span is for the guard, and the last may be split in two.
@@ -94,7 +98,7 @@ pub fn contact(lane: &Lane, peer: u32) -> Result<(PeerArena, u64)> {
     let arena = PeerArena::open(at.thread, at.descriptor)?;
     let (front, record) = (
         Front(arena.map(Front::PLACE)?),
-        Record(arena.map(Record::place(at.record, 1))?),
+        Record::new(arena.map(Record::place(at.record, 1))?, at.record),
     );
     let contact = Contact {
         thread: at.thread,
@@ -126,7 +130,7 @@ impl Link {
             .description(secret)
             .filter(|it| it.qp_num == peer)
             .ok_or_else(garbage)?;
-        let record = Record(arena.map(Record::place(record, description.inbox))?);
+        let record = Record::new(arena.map(Record::place(record, description.inbox))?, record);
         let link = Box::new(Self {
             peer: Contact {
                 thread: contact.thread,
@@ -136,11 +140,17 @@ impl Link {
             description,
             secret,
             keys: contact.front.keys(secret),
-            held: Held::new(arena.map(description.receives)?, secret),
+            held: Held::new(
+                arena.map(description.receives)?,
+                secret.within(description.receives.offset),
+            ),
             board: Board(arena.map(Board::place(description.board))?),
             receive: Receive::default(),
             here: Spans::new(),
             there: Spans::new(),
+            known_here: Known::default(),
+            known_there: Known::default(),
+            guard: None,
         });
         let claimed = contact
             .record
@@ -163,7 +173,10 @@ impl Link {
         } = self;
         let byte = AtomicU8::new(0);
         here.list[0] = Span::of(&byte);
-        there.list[0] = guard.byte(self.secret).ok_or(Obstacle::Revoked)?;
+        if self.guard != Some(guard) {
+            there.list[0] = guard.byte(self.secret).ok_or(Obstacle::Revoked)?;
+            self.guard = Some(guard);
+        }
         let (here, there) = (&here.list[..here.count], &there.list[..there.count]);
         match os::copy_across(peer.thread, direction, here, there) {
             Ok(copied) if copied == there.iter().map(|span| span.length).sum() => Ok(()),
@@ -177,7 +190,7 @@ impl Link {
 
 /// Also proves that this process may read and write the peer's memory.
 fn read_secret(peer: &Contact) -> Result<Secret> {
-    let (secret, byte) = (AtomicU64::new(0), AtomicU8::new(0));
+    let (secret, byte) = (<[AtomicU64; 2]>::default(), AtomicU8::new(0));
     let guard = peer.front.guard();
     os::copy_across(
         peer.thread,
@@ -186,7 +199,7 @@ fn read_secret(peer: &Contact) -> Result<Secret> {
         &[guard.secret()],
     )
     .map_err(forbidden)?;
-    let secret = Secret(secret.load(Relaxed));
+    let secret = Secret(secret.map(AtomicU64::into_inner));
     let target = guard
         .byte(secret)
         .ok_or_else(|| error!(EPROTO, "the peer's guard does not check out"))?;

@@ -119,7 +119,10 @@ impl Driver for Direct {
     }
 
     fn close(&self) {
-        self.helper().inspect(|helper| helper.close());
+        if let Ok(helper) = &self.helper {
+            helper.close();
+            helper.home.close();
+        }
     }
 
     fn opcodes(qp_type: ibv_qp_type, device_flags: u64) -> Option<Opcodes> {
@@ -179,7 +182,7 @@ impl Driver for Direct {
                 names::qp_type(qp_type)
             );
             let helper = (self.helper.as_ref())
-                .map_err(|error| error!(EIO, "cannot share state: {}", error.cause()))?;
+                .map_err(|error| error!(EIO, "the device has no direct path: {}", error.cause()))?;
             let source = (attached.srq.or(own.as_ref()))
                 .ok_or_else(|| error!(EINVAL, "it has no receive queue"))?;
             require!(

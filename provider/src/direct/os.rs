@@ -5,7 +5,8 @@ use std::cell::Cell;
 use std::ffi::c_void;
 use std::os::fd::BorrowedFd;
 use std::sync::Once;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use crate::error::{Errno, Result};
@@ -101,7 +102,7 @@ impl RandomPage {
     /// A multiple of every page size.
     pub const ALIGNMENT: u64 = 1 << 16;
 
-    pub fn holding(first_word: u64) -> Result<Self> {
+    pub fn holding(contents: [u64; 2]) -> Result<Self> {
         // Some aarch64 kernels have only 39 bits of address.
         for bits in [46, 46, 46, 38, 38, 38] {
             let wanted = ((random()? >> (64 - bits)) & !(Self::ALIGNMENT - 1)) as usize;
@@ -125,7 +126,7 @@ impl RandomPage {
             if page.0 == wanted {
                 // SAFETY: the page is new, writable and ours. A child must not pass for us.
                 unsafe {
-                    start.cast::<u64>().write(first_word);
+                    start.cast::<[u64; 2]>().write(contents);
                     Errno::result(libc::madvise(start, 1, libc::MADV_DONTFORK))?;
                 }
                 return Ok(page);
@@ -185,6 +186,40 @@ pub fn while_alive(word: &AtomicU32, work: impl FnOnce()) -> Result<()> {
 }
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
+/// The threads that are forking, in the upper half, and those in `between_forks`, in the lower.
+static AT_WORK: AtomicU32 = AtomicU32::new(0);
+const FORKING: u32 = 1 << 16;
+
+/// Runs `work` while no thread forks, so that a child inherits none of its locks held.
+pub fn between_forks<T>(work: impl FnOnce() -> T) -> T {
+    while AT_WORK
+        .fetch_update(SeqCst, SeqCst, |count| {
+            (count < FORKING).then_some(count + 1)
+        })
+        .is_err()
+    {
+        std::thread::sleep(Duration::from_micros(100));
+    }
+    let result = work();
+    AT_WORK.fetch_sub(1, SeqCst);
+    result
+}
+
+extern "C" fn before_fork() {
+    AT_WORK.fetch_add(FORKING, SeqCst);
+    while !AT_WORK.load(SeqCst).is_multiple_of(FORKING) {
+        std::thread::yield_now();
+    }
+}
+
+extern "C" fn after_fork_in_parent() {
+    AT_WORK.fetch_sub(FORKING, SeqCst);
+}
+
+extern "C" fn after_fork_in_child() {
+    AT_WORK.store(0, SeqCst);
+    FORKS.fetch_add(1, Relaxed);
+}
 
 /// Tells a process from the children that inherit its memory, without a system call.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -192,12 +227,17 @@ pub struct Process(u32);
 
 impl Process {
     pub fn this() -> Self {
-        extern "C" fn count_fork() {
-            FORKS.fetch_add(1, Relaxed);
-        }
         static COUNTING: Once = Once::new();
-        // SAFETY: the handler is async-signal-safe, and libibverbs never unloads us.
-        COUNTING.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(count_fork)) });
+        COUNTING.call_once(|| {
+            // SAFETY: the handlers use only atomics, and libibverbs never unloads us.
+            unsafe {
+                libc::pthread_atfork(
+                    Some(before_fork),
+                    Some(after_fork_in_parent),
+                    Some(after_fork_in_child),
+                );
+            }
+        });
         Self(FORKS.load(Relaxed))
     }
 

@@ -16,6 +16,8 @@ use crate::error::{Error, Result};
 use crate::ring::locked;
 
 const PSNS: u32 = 1 << 24;
+/// The device's table has 1,024 places, and fills from the start.
+const GIDS_SEARCHED: u8 = 32;
 
 pub struct Qp {
     pub facts: Arc<Facts>,
@@ -110,7 +112,7 @@ impl Qp {
         }
         self.publish_rights(&control);
         if state == IBV_QPS_ERR {
-            control.lane.as_ref().inspect(|lane| lane.end());
+            self.end(&control);
         } else if (before, state) == (IBV_QPS_INIT, IBV_QPS_RTR) {
             if let Err(error) = self.connect(&mut control, change) {
                 self.leave_to_kernel(&mut control, error.cause());
@@ -165,14 +167,17 @@ impl Qp {
             EINVAL,
             "it was made before a fork, or has left the direct path"
         );
-        let (gid, peer) = (
-            home.kernel.query_gid(1, change.dest.sgid_index)?,
-            change.dest_qp_num,
-        );
+        let (peer, peer_gid) = (change.dest_qp_num, change.dest.dgid);
+        let gid = home.kernel.query_gid(1, change.dest.sgid_index)?;
+        let is_peers = |index| {
+            home.kernel
+                .query_gid(1, index)
+                .is_ok_and(|gid| gid == peer_gid)
+        };
         require!(
-            gid == change.dest.dgid,
+            gid == peer_gid || (0..GIDS_SEARCHED).any(is_peers),
             EXDEV,
-            "the peer is at another address"
+            "the peer is on another device or host"
         );
         let (arena, record) = link::contact(&lane, peer)?;
         let one_cq = Arc::ptr_eq(&self.send_cq, &self.recv_cq);
@@ -181,19 +186,15 @@ impl Qp {
             self.send_cq.join(&lane, false)?;
         }
 
-        let gid = u128::from_ne_bytes(gid);
-        let (first_psn, mtu, gid) = (
-            change.rq_psn % PSNS,
-            change.path_mtu,
-            [gid as u64, (gid >> 64) as u64],
-        );
+        let (first_psn, mtu) = (change.rq_psn % PSNS, change.path_mtu);
         let connection = Connection {
             peer,
             first_psn,
             mtu,
             gid,
+            peer_gid,
         };
-        lane.record.connect(home.secret, connection);
+        lane.record.connect(home.secret, &connection);
         lane.record.gate().set(RECEIVING);
         control.peer = Some(peer);
 
@@ -216,6 +217,8 @@ impl Qp {
         home.front.ring(LOOK_AT_QPS);
         let expected = Connection {
             peer: qp_num,
+            gid: peer_gid,
+            peer_gid: gid,
             ..connection
         };
         *locked(&self.route) = Some(Route::new(lane, self.send_cq.clone(), link.ok(), expected));
@@ -232,13 +235,19 @@ impl Qp {
         self.withdraw(control);
     }
 
+    fn end(&self, control: &Control) {
+        if let Some(lane) = &control.lane {
+            // So that its count of the kernel's messages is up to date.
+            self.recv_cq.gather_from(lane);
+            lane.end();
+        }
+    }
+
     /// Once this returns no byte lands, and the QP's messages are in its CQ.
     fn withdraw(&self, control: &mut Control) {
         *locked(&self.route) = None;
+        self.end(control);
         if let Some(lane) = control.lane.take() {
-            // So that its count of the kernel's messages is up to date.
-            self.recv_cq.gather_from(&lane);
-            lane.end();
             self.facts.home.registry.unlist(self.facts.qp_num);
             self.recv_cq.leave(&lane);
             self.send_cq.leave(&lane);
@@ -261,10 +270,7 @@ impl Qp {
 
     /// The program is about to be told that the QP has failed.
     pub fn saw_failure(&self) {
-        locked(&self.control)
-            .lane
-            .as_ref()
-            .inspect(|lane| lane.end());
+        self.end(&locked(&self.control));
     }
 
     /// Returns once nothing that was checked against a region's old key can touch its memory.

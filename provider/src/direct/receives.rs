@@ -56,7 +56,7 @@ impl Receives {
         let (slots, lease) = home
             .arena
             .lease(ring.capacity() + 1, ring.stride() as u32)?;
-        let held = Held::new(slots, home.secret);
+        let held = Held::new(slots, home.secret.within(lease.place.offset));
         held.start(ring.outgoing().0.get());
         state.holding = Some(Holding {
             home: home.clone(),

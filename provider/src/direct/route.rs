@@ -158,7 +158,7 @@ impl Route {
             && link.peer.is_alive()
             && record.gate().allows(OPEN | RECEIVING)
             && *self.agreed.get_or_insert_with(|| {
-                let agreed = record.connection(link.secret) == Some(self.expected);
+                let agreed = record.has_connection(link.secret, &self.expected);
                 if !agreed {
                     info!(
                         "QP {}: kernel path: the peer expects another QP, PSN, MTU or GID",
@@ -187,7 +187,12 @@ impl Route {
         else {
             return Err(Obstacle::Uncertain);
         };
-        request.list_memory(&lane.qp.home.keys, lane.qp.pd, &mut link.here)?;
+        request.list_memory(
+            &lane.qp.home.keys,
+            &mut link.known_here,
+            lane.qp.pd,
+            &mut link.here,
+        )?;
         let mut steps = Steps { link, record };
         if !request.uses_a_receive() {
             return steps.access(request);
@@ -330,6 +335,8 @@ impl Route {
         self.kernel.any = true;
         self.kernel.signalled = self.kernel.signalled.wrapping_add(signalled);
         self.direct_in_a_row = 0;
+        // Messages that have come stay ahead of these completions.
+        self.send_cq.gather_news();
         self.place_carried();
         if messages != 0 {
             self.provide_receives(messages);

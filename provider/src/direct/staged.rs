@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::link::{Obstacle, Spans, Step};
 use super::os::Span;
 use super::shared::held::sge;
-use super::shared::keys::Keys;
+use super::shared::keys::{Keys, Known};
 use crate::abi::rxe::send::{DATA, OPERANDS, TRANSFER};
 use crate::abi::rxe::{RemoteOperands, SendHead, Transfer};
 use crate::abi::sys::*;
@@ -83,7 +83,7 @@ impl<'a> Staged<'a> {
 
     /// Lists the request's memory in this process, if the kernel would allow it.
     #[inline]
-    pub fn list_memory(&self, keys: &Keys, pd: u32, spans: &mut Spans) -> Step {
+    pub fn list_memory(&self, keys: &Keys, known: &mut Known, pd: u32, spans: &mut Spans) -> Step {
         let data = self.entry.words::<DATA>();
         spans.clear();
         if self.flags & IBV_SEND_INLINE != 0 {
@@ -98,7 +98,10 @@ impl<'a> Staged<'a> {
             .map(|words| sge(words[0].load(Relaxed), words[1].load(Relaxed)))
             .filter(|sge| sge.length != 0)
             .try_for_each(|sge| {
-                spans.push(keys.resolve(pd, rights, sge).ok_or(Obstacle::Uncertain)?)
+                spans.push(
+                    keys.resolve(known, pd, rights, sge)
+                        .ok_or(Obstacle::Uncertain)?,
+                )
             })
     }
 

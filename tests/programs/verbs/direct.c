@@ -78,6 +78,56 @@ DIRECT_CASE(follows_an_iova)
 	check_remote_write(a, mr->rkey, (1 << 20) + 3997, b->buffer + 8093, false);
 }
 
+static void connect_by_gids(struct side *s, struct side *peer, int own, int peers)
+{
+	s->peer = peer;
+	step_to(s, IBV_QPS_INIT, 0);
+	struct ibv_qp_attr attr;
+	int mask = transition(s, IBV_QPS_RTR, peer->qp->qp_num, &attr);
+	attr.ah_attr.grh.sgid_index = own;
+	OK(ibv_query_gid(s->context, 1, peers, &attr.ah_attr.grh.dgid));
+	OK(ibv_modify_qp(s->qp, &attr, mask));
+	step_to(s, IBV_QPS_RTS, 0);
+}
+
+static int gid_ending_in(struct ibv_context *context, int last_byte)
+{
+	union ibv_gid gid;
+	for (int index = GID_INDEX + 1; index < 8; index++)
+		if (!ibv_query_gid(context, 1, index, &gid) && !gid.raw[0] && gid.raw[15] == last_byte)
+			return index;
+	return 0;
+}
+
+DIRECT_CASE(two_addresses_of_one_device)
+{
+	set_direct(true);
+	OK(system("ip address add 10.0.0.77/24 dev eth0"));
+	struct side *a = SIDE(), *b = SIDE();
+	int second;
+	EVENTUALLY((second = gid_ending_in(a->context, 77)));
+	connect_by_gids(a, b, GID_INDEX, second);
+	connect_by_gids(b, a, second, GID_INDEX);
+	OK(PACKETS(a, EXCHANGE(a), EXCHANGE(b)));
+	/* The kernel would have carried those too. */
+	POST(a, IBV_WR_ATOMIC_FETCH_AND_ADD, 1, 0, 8);
+	SENT(a, 1);
+	OK(system("ip address del 10.0.0.77/24 dev eth0"));
+}
+
+DIRECT_CASE(qp_without_receives)
+{
+	set_direct(true);
+	PAIR();
+	OK(ibv_destroy_qp(b->qp));
+	struct ibv_qp_init_attr_ex none = qp_request(b);
+	none.cap.max_recv_wr = none.cap.max_recv_sge = 0;
+	b->qp = MADE(ibv_create_qp_ex(b->context, &none));
+	set_state(a, IBV_QPS_RESET);
+	connect_sides(a, b);
+	OK(PACKETS(a, write_and_read_back(a, 0, 5000, 1), EXCHANGE(b)));
+}
+
 DIRECT_CASE(off_means_off)
 {
 	for (int round = 0; round < 2; round++) {
@@ -492,5 +542,6 @@ DIRECT_CASE(shared_memory_is_small_and_comes_back)
 	CHECK(proc_field("/proc/meminfo", "Shmem:") - before < 300);
 	destroy_side(first);
 	OK(ibv_close_device(second->context));
-	EQUAL(proc_field("/proc/self/status", "Threads:"), 1);
+	EVENTUALLY(proc_field("/proc/self/status", "Threads:") == 1);
+	OK(system("! ls -l /proc/$PPID/fd | grep ferroce-direct"));
 }

@@ -86,7 +86,7 @@ impl Guard {
     pub fn secret(self) -> Span {
         Span {
             start: self.address(),
-            length: 8,
+            length: size_of::<Secret>() as u64,
         }
     }
 

@@ -94,6 +94,10 @@ impl<'a> Gate<'a> {
         {
             move_guard();
             wait::while_running(thread, over);
+            // It is harmless now, and a dead sender would never end it.
+            let _ = self.0.fetch_update(SeqCst, SeqCst, |word| {
+                same_turn(word).then_some(word & !THREAD)
+            });
         }
     }
 }

@@ -1,7 +1,7 @@
 //! A context's memory regions, by key. One that finds no room here is served by the kernel.
 
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
 use super::seal::Secret;
 use super::{front, pack, unpack};
@@ -22,6 +22,10 @@ pub struct Keys {
     slots: Slots<{ front::HEAD }, ENTRY>,
     secret: Secret,
 }
+
+/// The entry that was last checked. While its seal stays the same it need not be checked again.
+#[derive(Default)]
+pub struct Known(Option<(u32, u64, [u64; 4])>);
 
 impl Keys {
     pub fn new(slots: Slots<{ front::HEAD }, ENTRY>, secret: Secret) -> Self {
@@ -69,20 +73,41 @@ impl Keys {
 
     /// The memory that a new request names, if the kernel would allow it.
     #[inline]
-    pub fn resolve(&self, pd: u32, rights: u32, range: Sge) -> Option<Span> {
-        self.check(pd, rights, range, 0)
+    pub fn resolve(&self, known: &mut Known, pd: u32, rights: u32, range: Sge) -> Option<Span> {
+        self.check(known, pd, rights, range, 0)
     }
 
     /// The same for a message that was accepted earlier, and has yet to be put in its place.
     #[inline]
-    pub fn resolve_accepted(&self, pd: u32, rights: u32, range: Sge) -> Option<Span> {
-        self.check(pd, rights, range, LEAVING)
+    pub fn resolve_accepted(
+        &self,
+        known: &mut Known,
+        pd: u32,
+        rights: u32,
+        range: Sge,
+    ) -> Option<Span> {
+        self.check(known, pd, rights, range, LEAVING)
     }
 
     #[inline]
-    fn check(&self, pd: u32, rights: u32, range: Sge, ignored: u64) -> Option<Span> {
+    fn check(
+        &self,
+        known: &mut Known,
+        pd: u32,
+        rights: u32,
+        range: Sge,
+        ignored: u64,
+    ) -> Option<Span> {
         let (_, rest) = self.find(range.lkey, |word| word & !ignored == range.lkey.into())?;
-        let [terms, iova, size, addr] = self.secret.load(rest, range.lkey.into())?;
+        let seal = rest.first()?.load(Acquire);
+        let [terms, iova, size, addr] = match known.0 {
+            Some((key, known_seal, words)) if (key, known_seal) == (range.lkey, seal) => words,
+            _ => {
+                let words = self.secret.load_sealed(rest, range.lkey.into(), seal)?;
+                known.0 = Some((range.lkey, seal, words));
+                words
+            }
+        };
         let ((region_pd, access), length) = (unpack(terms), u64::from(range.length));
         let offset = range.addr.checked_sub(iova)?;
         let allowed =

@@ -24,6 +24,9 @@ const KERNEL_MESSAGES: usize = 264;
 const PLACED: usize = 384;
 const GATHERED: usize = 392;
 
+/// The position under which the header is sealed.
+const NOT_A_MESSAGE: u64 = u64::MAX;
+
 pub const MESSAGE: usize = 256;
 const PAYLOAD: usize = 64;
 /// The longest send that travels in the inbox.
@@ -33,7 +36,10 @@ pub const MOST_CARRIED: u32 = (MESSAGE - PAYLOAD) as u32;
 pub const REFUSED: u32 = u32::MAX;
 
 #[derive(Clone)]
-pub struct Record(pub Slots<HEAD, MESSAGE>);
+pub struct Record {
+    slots: Slots<HEAD, MESSAGE>,
+    offset: u64,
+}
 
 /// Fixed when the record is made.
 #[derive(Clone, Copy)]
@@ -48,12 +54,29 @@ pub struct Description {
 }
 
 /// Fixed at RTR. The kernel would take packets only from a peer that expects exactly this.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub struct Connection {
     pub peer: u32,
     pub first_psn: u32,
     pub mtu: u8,
-    pub gid: [u64; 2],
+    pub gid: [u8; 16],
+    pub peer_gid: [u8; 16],
+}
+
+impl Connection {
+    fn words(&self) -> [u64; 7] {
+        let [own, peer] = [self.gid, self.peer_gid].map(u128::from_ne_bytes);
+        let [a, b, c, d] = [own, own >> 64, peer, peer >> 64].map(|half| half as u64);
+        [
+            self.peer.into(),
+            self.first_psn.into(),
+            self.mtu.into(),
+            a,
+            b,
+            c,
+            d,
+        ]
+    }
 }
 
 /// All that a receive's completion needs.
@@ -84,6 +107,10 @@ impl Message {
 }
 
 impl Record {
+    pub fn new(slots: Slots<HEAD, MESSAGE>, offset: u64) -> Self {
+        Self { slots, offset }
+    }
+
     pub fn place(offset: u64, inbox: u32) -> Place {
         Place {
             offset,
@@ -110,12 +137,18 @@ impl Record {
             shape,
             kernel_ring,
         ];
-        secret.store(self.0.mapping.head().words::<DESCRIPTION>(), 0, words);
+        secret.within(self.offset).store(
+            self.slots.mapping.head().words::<DESCRIPTION>(),
+            NOT_A_MESSAGE,
+            words,
+        );
     }
 
     pub fn description(&self, secret: Secret) -> Option<Description> {
-        let [ids, inbox, board, offset, shape, kernel_ring] =
-            secret.load(self.0.mapping.head().words::<DESCRIPTION>(), 0)?;
+        let [ids, inbox, board, offset, shape, kernel_ring] = secret.within(self.offset).load(
+            self.slots.mapping.head().words::<DESCRIPTION>(),
+            NOT_A_MESSAGE,
+        )?;
         let ((qp_num, pd), (count, stride)) = (unpack(ids), unpack(shape));
         Some(Description {
             qp_num,
@@ -131,63 +164,46 @@ impl Record {
         })
     }
 
-    pub fn connect(
-        &self,
-        secret: Secret,
-        Connection {
-            peer,
-            first_psn,
-            mtu,
-            gid,
-        }: Connection,
-    ) {
-        secret.store(
-            self.0.mapping.head().words::<CONNECTION>(),
-            0,
-            [pack(peer, first_psn), mtu.into(), gid[0], gid[1]],
-        );
+    pub fn connect(&self, secret: Secret, connection: &Connection) {
+        let to = self.slots.mapping.head().words::<CONNECTION>();
+        secret
+            .within(self.offset)
+            .store(to, NOT_A_MESSAGE, connection.words());
     }
 
-    pub fn connection(&self, secret: Secret) -> Option<Connection> {
-        let [numbers, mtu, gid @ ..] =
-            secret.load::<4>(self.0.mapping.head().words::<CONNECTION>(), 0)?;
-        let (peer, first_psn) = unpack(numbers);
-        Some(Connection {
-            peer,
-            first_psn,
-            mtu: mtu as u8,
-            gid,
-        })
+    pub fn has_connection(&self, secret: Secret, connection: &Connection) -> bool {
+        let from = self.slots.mapping.head().words::<CONNECTION>();
+        secret.within(self.offset).load(from, NOT_A_MESSAGE) == Some(connection.words())
     }
 
     #[inline]
     pub fn gate(&self) -> Gate<'_> {
-        Gate(self.0.mapping.head().word::<GATE>())
+        Gate(self.slots.mapping.head().word::<GATE>())
     }
 
     /// Zero, then the number of the one QP that may enter, or [`REFUSED`].
     pub fn sender(&self) -> &AtomicU32 {
-        self.0.mapping.header::<SENDER>()
+        self.slots.mapping.header::<SENDER>()
     }
 
     /// Not zero while the owner's helper thread is watching for the QP to fail.
     pub fn watched(&self) -> &AtomicU32 {
-        self.0.mapping.header::<WATCHED>()
+        self.slots.mapping.header::<WATCHED>()
     }
 
     /// Not zero once the QP's receives are the kernel's for good.
     pub fn surrendered(&self) -> &AtomicU32 {
-        self.0.mapping.header::<SURRENDERED>()
+        self.slots.mapping.header::<SURRENDERED>()
     }
 
     /// Goes up before and after each of the owner's posts to the kernel.
     pub fn kernel_posts(&self) -> &AtomicU32 {
-        self.0.mapping.header::<KERNEL_POSTS>()
+        self.slots.mapping.header::<KERNEL_POSTS>()
     }
 
     /// What that count was when the kernel was last seen to have finished them all.
     pub fn kernel_posts_settled(&self) -> &AtomicU32 {
-        self.0.mapping.header::<KERNEL_POSTS_SETTLED>()
+        self.slots.mapping.header::<KERNEL_POSTS_SETTLED>()
     }
 
     pub fn has_kernel_work(&self) -> bool {
@@ -197,24 +213,24 @@ impl Record {
     /// How many messages the sender has given to the kernel.
     #[inline]
     pub fn kernel_messages(&self) -> &AtomicU32 {
-        self.0.mapping.header::<KERNEL_MESSAGES>()
+        self.slots.mapping.header::<KERNEL_MESSAGES>()
     }
 
     /// The number of the oldest message whose slot the owner still needs.
     #[inline]
     pub fn gathered(&self) -> &AtomicU32 {
-        self.0.mapping.header::<GATHERED>()
+        self.slots.mapping.header::<GATHERED>()
     }
 
     #[inline]
     pub fn has_room_for(&self, number: u32) -> bool {
-        distance(self.gathered().load(SeqCst), number) <= self.0.mask()
+        distance(self.gathered().load(SeqCst), number) <= self.slots.mask()
     }
 
     /// Whether the inbox can hold the messages from `first` up to `end`.
     #[inline]
     pub fn spans(&self, first: u32, end: u32) -> bool {
-        distance(first, end) <= self.0.mask() + 1
+        distance(first, end) <= self.slots.mask() + 1
     }
 
     #[inline]
@@ -234,13 +250,18 @@ impl Record {
             pack(u32::from_le_bytes(kind), lkey),
             addr,
         ];
-        secret.store(self.0.slot(number).words::<0>(), number.into(), words);
+        secret.within(self.offset).store(
+            self.slots.slot(number).words::<0>(),
+            number.into(),
+            words,
+        );
     }
 
     #[inline]
     pub fn read(&self, secret: Secret, number: u32) -> Option<Message> {
-        let [wr_id, receive, order, data, rest, addr] =
-            secret.load(self.0.slot(number).words::<0>(), number.into())?;
+        let [wr_id, receive, order, data, rest, addr] = secret
+            .within(self.offset)
+            .load(self.slots.slot(number).words::<0>(), number.into())?;
         let ((ticket, kernel_messages), (immediate, length), (kind, lkey)) =
             (unpack(order), unpack(data), unpack(rest));
         let [opcode, solicited, carried, _] = kind.to_le_bytes();
@@ -260,12 +281,12 @@ impl Record {
 
     #[inline]
     pub fn payload(&self, number: u32) -> Span {
-        Span::of(self.0.slot(number).words::<PAYLOAD>())
+        Span::of(self.slots.slot(number).words::<PAYLOAD>())
     }
 
     #[inline]
     pub fn placing(&self) -> Placing<'_> {
-        Placing(self.0.mapping.head().word::<PLACED>())
+        Placing(self.slots.mapping.head().word::<PLACED>())
     }
 }
 

@@ -7,7 +7,8 @@
 #include <signal.h>
 
 /* These cases set FERROCE_DIRECT themselves, so they are not run a second time with it. */
-#define DIRECT_CASE(name, ...) CASE(name, .on = RXE, .kernel_path = true, __VA_ARGS__)
+#define DIRECT_CASE(name, ...) \
+	CASE(name, .on = RXE, .min_linux = LINUX(6, 1), .kernel_path = true, __VA_ARGS__)
 
 /* For the contexts that are opened from now on. */
 void set_direct(bool on);
