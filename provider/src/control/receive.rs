@@ -62,6 +62,15 @@ impl<D: Driver> Receiver<D> {
         self.push(wr_id, &[sge]).ok()
     }
 
+    #[inline(always)]
+    fn push_listed(&mut self, wr: &impl Listed, field: &'static str) -> Result<bool> {
+        match wr.sges(check_count(wr.num_sge().into(), self.max_sge, field)?)? {
+            // Compiled apart, with no loops.
+            &[only] => self.push(wr.wr_id(), &[only]),
+            sges => self.push(wr.wr_id(), sges),
+        }
+    }
+
     /// Sets `found_empty` if a request went into an empty ring.
     #[inline]
     fn post<'a, W: Listed>(
@@ -75,11 +84,7 @@ impl<D: Driver> Receiver<D> {
         }
         let mut wr = first;
         loop {
-            let sges = check_count(wr.num_sge().into(), self.max_sge, field)
-                .and_then(|count| wr.sges(count));
-            *found_empty |= sges
-                .and_then(|sges| self.push(wr.wr_id(), sges))
-                .map_err(|error| (wr, error))?;
+            *found_empty |= self.push_listed(wr, field).map_err(|error| (wr, error))?;
             let Some(next) = wr.next() else { return Ok(()) };
             wr = next;
         }

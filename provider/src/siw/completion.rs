@@ -8,14 +8,14 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use triomphe::Arc;
 
 use super::flush::WAKE_UP_ID;
-use crate::abi::siw::{CONTROL, CompletionControl, CqResponse, completion::*};
+use super::queue::ownership;
+use crate::abi::siw::{CompletionControl, CqResponse, completion::*};
 use crate::abi::sys::*;
 use crate::abi::verbs::Completion;
 use crate::driver::{CompletionRing, CqWatch};
 use crate::error::Result;
 use crate::kernel::Kernel;
-use crate::ring::order::Ownership;
-use crate::ring::{Slots, compact, from_word, locked};
+use crate::ring::{Slot, Slots, compact, from_word, locked};
 
 pub struct SharedCq {
     slots: Slots<0, SIZE>,
@@ -54,23 +54,15 @@ impl SharedCq {
     }
 
     #[inline(always)]
-    fn ownership(&self, index: u32) -> Ownership<'_> {
-        Ownership(self.slots.slot(index).word::<CONTROL>())
-    }
-
-    #[inline(always)]
-    fn filled(&self, index: u32) -> Option<CompletionControl> {
-        let control: CompletionControl = from_word(self.ownership(index).get());
-        (control.flags != 0).then_some(control)
+    fn is_filled(&self, index: u32) -> bool {
+        filled(self.slots.slot(index)).is_some()
     }
 
     #[cold]
     fn next_flushed(&self, cursor: u32) -> Option<Completion> {
         let mut flushed = locked(&self.flushed);
         // The kernel's flush was over before these were queued, but maybe after we last looked.
-        let next = self
-            .filled(cursor)
-            .is_none()
+        let next = (!self.is_filled(cursor))
             .then(|| flushed.pop_front())
             .flatten();
         self.has_flushed.store(!flushed.is_empty(), Relaxed);
@@ -83,29 +75,27 @@ pub struct Completions(pub Arc<SharedCq>);
 impl CompletionRing for Completions {
     #[inline(always)]
     fn take(&mut self, limit: usize, mut sink: impl FnMut(usize, Completion)) -> Result<usize> {
-        let cq = &*self.0;
+        let (cq, slots) = (&*self.0, self.0.slots.view());
         let (mut cursor, mut count) = (cq.cursor.load(Relaxed), 0);
         while count < limit {
-            let completion = if let Some(control) = cq.filled(cursor) {
-                let entry = cq.slots.slot(cursor);
-                let (wr_id, qp_id) = (entry.read::<0, u64>(), entry.read::<QP_ID, u64>());
-                cq.ownership(cursor).set(0);
-                cursor = cursor.wrapping_add(1);
-                if u32::from(control.status) == SIW_WC_WR_FLUSH_ERR && wr_id == WAKE_UP_ID {
-                    continue;
-                }
-                translate(wr_id, qp_id as u32, control)
-            } else if cq.has_flushed.load(Relaxed)
-                && let Some(completion) = cq.next_flushed(cursor)
-            {
-                completion
-            } else {
-                break;
-            };
+            let entry = slots.slot(cursor);
+            let Some(control) = filled(entry) else { break };
+            let (wr_id, qp_id) = (entry.read::<0, u64>(), entry.read::<QP_ID, u64>());
+            ownership(entry).set(0);
+            cursor = cursor.wrapping_add(1);
+            if u32::from(control.status) != SIW_WC_WR_FLUSH_ERR || wr_id != WAKE_UP_ID {
+                sink(count, translate(wr_id, qp_id as u32, control));
+                count += 1;
+            }
+        }
+        cq.cursor.store(cursor, Relaxed);
+        while count < limit
+            && cq.has_flushed.load(Relaxed)
+            && let Some(completion) = cq.next_flushed(cursor)
+        {
             sink(count, completion);
             count += 1;
         }
-        cq.cursor.store(cursor, Relaxed);
         Ok(count)
     }
 
@@ -114,14 +104,14 @@ impl CompletionRing for Completions {
         let first = cq.cursor.load(Relaxed);
         let at = |position| first.wrapping_add(position);
         let count = (0..cq.capacity())
-            .take_while(|&position| cq.filled(at(position)).is_some())
+            .take_while(|&position| cq.is_filled(at(position)))
             .count();
         let dropped = compact(
             count as u32,
             |position| cq.slots.slot(at(position)),
             |entry| entry.read::<QP_ID, u64>() as u32 != qp_num,
         );
-        (0..dropped).for_each(|position| cq.ownership(at(position)).set(0));
+        (0..dropped).for_each(|position| ownership(cq.slots.slot(at(position))).set(0));
         cq.cursor.store(at(dropped), Relaxed);
         locked(&cq.flushed).retain(|completion| completion.qp_num != qp_num);
     }
@@ -129,6 +119,12 @@ impl CompletionRing for Completions {
     fn resize(&mut self, _: u32) -> Result<u32> {
         Err(error!(EOPNOTSUPP, "siw cannot resize a CQ"))
     }
+}
+
+#[inline(always)]
+fn filled(entry: Slot<'_, SIZE>) -> Option<CompletionControl> {
+    let control: CompletionControl = from_word(ownership(entry).get());
+    (control.flags != 0).then_some(control)
 }
 
 #[inline(always)]
@@ -169,7 +165,7 @@ pub fn translate(wr_id: u64, qp_num: u32, control: CompletionControl) -> Complet
 impl CqWatch for Arc<SharedCq> {
     #[inline(always)]
     fn is_empty(&self) -> bool {
-        self.filled(self.cursor.load(Relaxed)).is_none() && !self.has_flushed.load(Relaxed)
+        !self.is_filled(self.cursor.load(Relaxed)) && !self.has_flushed.load(Relaxed)
     }
 
     fn arm(&self, solicited_only: bool) -> Result<()> {

@@ -9,7 +9,7 @@ use crate::abi::siw::{CONTROL, EntryControl};
 use crate::error::Result;
 use crate::kernel::Kernel;
 use crate::ring::order::Ownership;
-use crate::ring::{Slots, from_word, to_word};
+use crate::ring::{Slot, Slots, from_word, to_word};
 
 pub struct WorkQueue<const SIZE: usize> {
     pub slots: Slots<0, SIZE>,
@@ -44,18 +44,33 @@ impl<const SIZE: usize> WorkQueue<SIZE> {
 
     #[inline(always)]
     pub fn control(&self, index: u32) -> EntryControl {
-        from_word(Ownership(self.slots.slot(index).word::<CONTROL>()).get())
+        control(self.slots.slot(index))
     }
 
     #[inline(always)]
     pub fn set_control(&self, index: u32, control: EntryControl) {
-        Ownership(self.slots.slot(index).word::<CONTROL>()).set(to_word(control));
+        set_control(self.slots.slot(index), control);
     }
 
     #[inline(always)]
     pub fn is_waiting(&self, index: u32) -> bool {
         self.control(index).flags != 0
     }
+}
+
+#[inline(always)]
+pub fn ownership<const SIZE: usize>(entry: Slot<'_, SIZE>) -> Ownership<'_> {
+    Ownership(entry.word::<CONTROL>())
+}
+
+#[inline(always)]
+pub fn control<const SIZE: usize>(entry: Slot<'_, SIZE>) -> EntryControl {
+    from_word(ownership(entry).get())
+}
+
+#[inline(always)]
+pub fn set_control<const SIZE: usize>(entry: Slot<'_, SIZE>, control: EntryControl) {
+    ownership(entry).set(to_word(control));
 }
 
 /// The indices from `first` up to `end`, which may have wrapped around.

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use triomphe::Arc;
 
-use super::queue::WorkQueue;
+use super::queue::{WorkQueue, control, set_control};
 use crate::abi::siw::{EntryControl, receive::*};
 use crate::abi::sys::{IBV_SRQ_MAX_WR, SIW_OP_RECEIVE, SIW_WQE_VALID, ib_uverbs_modify_srq};
 use crate::abi::verbs::Sge;
@@ -17,30 +17,30 @@ pub struct Receives(pub Arc<WorkQueue<SIZE>>);
 impl ReceiveRing for Receives {
     #[inline(always)]
     fn push(&mut self, wr_id: u64, sges: &[Sge], _: u32) -> Result<bool> {
-        let queue = &*self.0;
+        let (queue, slots) = (&*self.0, self.0.slots.view());
         let index = queue.published.load(Relaxed);
-        if queue.is_waiting(index) {
+        let entry = slots.slot(index);
+        if control(entry).flags != 0 {
             return Err(Errno::ENOMEM.into());
         }
-        let was_empty = !queue.is_waiting(index.wrapping_sub(1));
-        let entry = queue.slots.slot(index);
+        let was_empty = control(slots.slot(index.wrapping_sub(1))).flags == 0;
         entry.write::<0, _>(wr_id);
         entry.write_list::<SGES, _>(sges.iter().copied());
-        let control = EntryControl {
+        let staged = EntryControl {
             flags: 0,
             num_sge: sges.len() as u8,
             opcode: SIW_OP_RECEIVE as u8,
             rkey: 0,
         };
         if queue.closed.load(Relaxed) {
-            queue.set_control(index, control);
+            set_control(entry, staged);
             return queue.flush(std::iter::once(index)).map(|()| false);
         }
-        queue.set_control(
-            index,
+        set_control(
+            entry,
             EntryControl {
                 flags: SIW_WQE_VALID as u16,
-                ..control
+                ..staged
             },
         );
         queue.published.store(index.wrapping_add(1), Relaxed);

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use triomphe::Arc;
 
-use super::queue::{WorkQueue, indices};
+use super::queue::{WorkQueue, control, indices, set_control};
 use crate::abi::siw::{EntryControl, send::*};
 use crate::abi::sys::*;
 use crate::abi::verbs::Sge;
@@ -67,10 +67,10 @@ impl SendRing for Sends {
             EINVAL,
             "siw cannot fence a read"
         );
-        let capacity = queue.capacity();
+        let (capacity, entry) = (queue.capacity(), queue.slots.slot(self.next));
         require!(
             self.next.wrapping_sub(queue.published.load(Relaxed)) < capacity
-                && !queue.is_waiting(self.next),
+                && control(entry).flags == 0,
             ENOMEM,
             "the send queue is full: max_send_wr is {capacity}; wait for completions"
         );
@@ -88,7 +88,6 @@ impl SendRing for Sends {
         let flags = flag(IBV_SEND_SIGNALED, SIW_WQE_SIGNALLED)
             | flag(IBV_SEND_SOLICITED, SIW_WQE_SOLICITED)
             | flag(IBV_SEND_FENCE, SIW_WQE_READ_FENCE);
-        let entry = queue.slots.slot(self.next);
         entry.write::<0, _>(request.wr_id);
         entry.write::<REMOTE_ADDR, _>(remote_addr);
         // A read uses its first SGE whatever the count says.
@@ -162,7 +161,7 @@ impl SendRing for Sends {
 
     #[inline(always)]
     fn publish(&mut self) -> Result<Published> {
-        let queue = &*self.queue;
+        let (queue, slots) = (&*self.queue, self.queue.slots.view());
         let (first, end) = (queue.published.load(Relaxed), self.next);
         if queue.closed.load(Relaxed) {
             self.next = first;
@@ -172,11 +171,12 @@ impl SendRing for Sends {
         }
         // Last first: the kernel stops at the first entry that is not its own, so it gets all or none.
         for index in indices(first, end).rev() {
-            let staged = queue.control(index);
+            let entry = slots.slot(index);
+            let staged = control(entry);
             let flags = u16::from(staged.num_sge >> STAGED_FLAGS_SHIFT) | SIW_WQE_VALID as u16;
             let num_sge = staged.num_sge % (1 << STAGED_FLAGS_SHIFT);
-            queue.set_control(
-                index,
+            set_control(
+                entry,
                 EntryControl {
                     flags,
                     num_sge,

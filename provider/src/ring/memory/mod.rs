@@ -5,6 +5,7 @@
 
 mod window;
 
+use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
@@ -103,13 +104,41 @@ impl<const HEAD: usize, const MIN: usize> Slots<HEAD, MIN> {
         self.stride as usize
     }
 
-    /// Any index is valid: it is taken modulo the number of entries.
     #[inline(always)]
     pub fn slot(&self, index: u32) -> Slot<'_, MIN> {
-        let offset = HEAD + (index & self.mask) as usize * self.stride();
-        // SAFETY: `new` checked that all `mask + 1` entries are aligned and inside the mapping.
+        self.view().slot(index)
+    }
+
+    #[inline(always)]
+    pub fn view(&self) -> View<'_, MIN> {
+        let first = self.mapping.start.wrapping_add(HEAD);
+        View {
+            first,
+            mask: self.mask,
+            stride: self.stride(),
+            slots: PhantomData,
+        }
+    }
+}
+
+/// A ring's shape as a value, which stays in registers. From `Slots` the compiler would load it
+/// again after every atomic access.
+#[derive(Clone, Copy)]
+pub struct View<'a, const MIN: usize> {
+    first: *const u8,
+    mask: u32,
+    stride: usize,
+    slots: PhantomData<&'a [AtomicU64]>,
+}
+
+impl<'a, const MIN: usize> View<'a, MIN> {
+    /// Any index is valid: it is taken modulo the number of entries.
+    #[inline(always)]
+    pub fn slot(self, index: u32) -> Slot<'a, MIN> {
+        let offset = (index & self.mask) as usize * self.stride;
+        // SAFETY: `Slots::new` checked that all `mask + 1` entries are aligned and inside the mapping.
         Slot(unsafe {
-            std::slice::from_raw_parts(self.mapping.start.add(offset).cast(), self.stride() / WORD)
+            std::slice::from_raw_parts(self.first.add(offset).cast(), self.stride / WORD)
         })
     }
 }
