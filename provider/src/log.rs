@@ -1,7 +1,6 @@
 //! `FERROCE_LOG`: one line on stderr for each event, and nothing unless asked.
 
 use std::fmt::Arguments;
-use std::io::Write;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 #[derive(Clone, Copy)]
@@ -61,7 +60,6 @@ pub fn enabled(level: Level) -> bool {
 
 #[cold]
 pub fn write(line: Arguments<'_>) {
-    // One write, so that lines from several threads or processes do not mix. A closed stderr is
-    // no reason to fail a verb.
-    let _ = std::io::stderr().write_all(format!("ferroce: {line}\n").as_bytes());
+    // One write, so that lines from several threads or processes do not mix.
+    crate::kernel::write_to_stderr(format!("ferroce: {line}\n").as_bytes());
 }

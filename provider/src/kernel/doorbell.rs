@@ -4,6 +4,7 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::Kernel;
+use super::write::write;
 use crate::abi::sys::*;
 use crate::error::{Errno, Result};
 
@@ -36,9 +37,7 @@ impl Kernel {
         };
         if !WRITE_IS_REFUSED.load(Relaxed) {
             // SAFETY: the command has no padding, and it and its response outlive the call.
-            let written =
-                unsafe { libc::write(self.fd, (&raw const command).cast(), size_of::<Written>()) };
-            match Errno::result(written) {
+            match unsafe { write(self.fd, (&raw const command).cast(), size_of::<Written>()) } {
                 Err(Errno::EACCES) => WRITE_IS_REFUSED.store(true, Relaxed),
                 Err(Errno::EINTR) => {}
                 result => return Ok(result.map(drop)?),

@@ -7,6 +7,7 @@ mod doorbell;
 mod memory;
 mod queues;
 mod system;
+mod write;
 
 use std::os::fd::RawFd;
 
@@ -14,6 +15,7 @@ pub use device::{Object, Undo};
 pub use memory::Region;
 pub use queues::{CqSpec, QpSpec, SrqSpec};
 pub use system::{can_map, locked_memory_limit, now, read_own_memory, release};
+pub use write::write_to_stderr;
 
 /// An open uverbs device. libibverbs owns the descriptor, and closes it with the context.
 #[derive(Clone, Copy)]
