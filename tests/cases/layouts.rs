@@ -79,7 +79,8 @@ fn carries_traffic(guest: &mut Guest, version: &str) -> Result<()> {
     guest.run(&format!(
         "ldd /usr/bin/rping | grep -F {folder}/libibverbs.so.1"
     ))?;
-    let log = guest.run("FERROCE_LOG=info ibv_devinfo -v")?.stderr;
-    ensure!(log.contains("is served by ferroce"), "{log}");
-    guest.run(TRAFFIC).map(drop)
+    guest.set_env("FERROCE_LOG", "info");
+    let output = guest.run(TRAFFIC)?;
+    ensure!(output.stderr.contains("is served by ferroce"), "{output}");
+    Ok(())
 }
