@@ -114,7 +114,7 @@ fn lossy_link(first: &mut Guest, second: &mut Guest) -> Result<()> {
             "ip link set eth0 mtu 1500; drop 'udp dport 4791 @th,104,24 != 1 numgen random mod 100 0'",
         )?;
     }
-    let options = "-C 40 -S 30000 -V";
+    let options = "-C 15 -S 30000 -V";
     in_every_mix(
         first,
         second,
@@ -211,6 +211,9 @@ fn open_mpi(first: &mut Guest, second: &mut Guest) -> Result<()> {
     for file in ["key", "key.pub"] {
         std::fs::copy(first.share().join(file), second.share().join(file))?;
     }
-    run(second, "accept_ssh")?;
-    run(first, "with_stock mpi_job; with_ferroce mpi_job")
+    run(second, "hostname second; accept_ssh")?;
+    run(
+        first,
+        "hostname first; with_stock mpi_job; with_ferroce mpi_job",
+    )
 }

@@ -126,7 +126,7 @@ SPEC
 
 rpm_package() {
     # The guest's libraries are dpkg's, so rpm does not know that they are there.
-    upgrade() { rpm --force-debian --upgrade --nodeps "$@"; }
+    upgrade() { rpm --upgrade --nodeps "$@"; }
     pack_libibverbs 50
     pack_libibverbs 51
     rm /etc/libibverbs.d/rxe.driver
@@ -146,7 +146,7 @@ rpm_package() {
     wins_in_any_order
     upgrade noarch/libibverbs-51-*.rpm
     wins_in_any_order
-    rpm --force-debian --erase ferroce
+    rpm --erase ferroce
     served_by librxe.so
     same "$(</etc/libibverbs.d/rxe.driver)" $'# 51\ndriver rxe'
     if grep -r ferroce /etc/libibverbs.d; then fail 'ferroce is still named'; fi

@@ -49,14 +49,19 @@ impl Apt {
         })
     }
 
+    fn lists(&self) -> PathBuf {
+        self.scratch.path().join("lists")
+    }
+
     fn apt_get(&self) -> Command {
         let mut apt = command("apt-get");
         // apt's own download user cannot reach a private folder.
         apt.args(["-o", "APT::Sandbox::User=root", "-o", "Acquire::Retries=3"]);
         if self.own_lists {
+            apt.args(["-o", "Acquire::Languages=none"]);
             for setting in ["Dir::State::Lists", "Dir::Cache"] {
                 apt.arg("-o")
-                    .arg(format!("{setting}={}", self.scratch.path().display()));
+                    .arg(format!("{setting}={}", self.lists().display()));
             }
         }
         apt
@@ -77,7 +82,7 @@ impl Apt {
         if outcome.is_err() && !self.own_lists {
             eprintln!("ferroce: the machine's package lists are missing or old; fetching new ones");
             self.own_lists = true;
-            fs::create_dir_all(self.scratch.path().join("partial"))?;
+            fs::create_dir_all(self.lists().join("partial"))?;
             // An unrelated source that fails does not matter if the download then works.
             let _ = finish(self.apt_get().arg("update"));
             outcome = attempt(self);

@@ -86,6 +86,11 @@ pub fn add_dummy(name: &str, mtu: u32, address: Ipv4Addr) -> Result<Interface> {
     link_request(libc::RTM_NEWLINK, NLM_F_CREATE, 0, libc::IFF_UP)
         .text(libc::IFLA_IFNAME, name)
         .number(libc::IFLA_MTU, mtu)
+        // udev would replace a random hardware address, and GID 0 with it, under a running program.
+        .bytes(
+            libc::IFLA_ADDRESS,
+            &[&[2, 0][..], &address.octets()].concat(),
+        )
         .nested_text(libc::IFLA_LINKINFO, libc::IFLA_INFO_KIND, "dummy")?
         .send()?;
     let header = [
