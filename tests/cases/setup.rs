@@ -41,11 +41,15 @@ pub fn cases() -> Vec<Case> {
         );
     }
     cases.extend([
-        case("troubles", "network_namespace"),
+        case("troubles", "network_namespace").quick_on(&[Release::Debian12]),
         case("devices", "siw_is_covered")
             .siw()
             .on(&[Release::Debian12, Release::Debian13]),
-        with_packages("deb").on(&[Release::Debian12, Release::Debian13, Release::Sid]),
+        with_packages("deb").quick_on(&[Release::Debian12]).on(&[
+            Release::Debian12,
+            Release::Debian13,
+            Release::Sid,
+        ]),
         with_packages("rpm_package").on(&[Release::Debian13]),
         Case::new("setup::provider::reboot", reboot)
             .systemd()

@@ -22,8 +22,7 @@ static void *client(void *address)
 	struct rdma_cm_id *id = endpoint(address, 0);
 
 	MUST(!rdma_connect(id, NULL));
-	MUST(!rdma_post_send(id, NULL, "hello", 6, NULL, IBV_SEND_INLINE));
-	return NULL;
+	return id;
 }
 
 int main(int argc, char **argv)
@@ -33,6 +32,7 @@ int main(int argc, char **argv)
 	struct ibv_wc done;
 	char message[16] = "";
 	pthread_t thread;
+	void *caller;
 
 	MUST(argc == 2);
 	listener = endpoint(argv[1], RAI_PASSIVE);
@@ -42,6 +42,8 @@ int main(int argc, char **argv)
 	MUST((region = rdma_reg_msgs(id, message, sizeof(message))));
 	MUST(!rdma_post_recv(id, NULL, message, sizeof(message), region));
 	MUST(!rdma_accept(id, NULL));
+	MUST(!pthread_join(thread, &caller));
+	MUST(!rdma_post_send(caller, NULL, "hello", 6, NULL, IBV_SEND_INLINE));
 	MUST(rdma_get_recv_comp(id, &done) == 1 && done.status == IBV_WC_SUCCESS);
 	printf("%s over %s\n", message, ibv_get_device_name(id->verbs->device));
 	return 0;

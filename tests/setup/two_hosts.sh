@@ -64,7 +64,7 @@ mpi_job() {
     printf 'StrictHostKeyChecking no\nLogLevel error\n' >/root/.ssh/config
     before=$(packets_received)
     exits 0 mpirun --allow-run-as-root --host first,second -x RDMAV_DRIVERS \
-        --mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include 'verbs;ofi_rxm' -x FI_OFI_RXM_RX_SIZE=64 -x FI_OFI_RXM_MSG_RX_SIZE=64 \
+        --mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include 'verbs;ofi_rxd' \
         python3 /repo/tests/setup/mpi_job.py
     said 'rank 0 checked' 'rank 1 checked'
     (($(packets_received) - before >= 1024 / 4))
