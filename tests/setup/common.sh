@@ -8,6 +8,8 @@ declare -F fail >/dev/null || fail() { echo "$*" >&2 && exit 1; }
 fresh() {
     [[ -d /opt/built ]] || { mkdir /opt/built && cp /build/release/{ferroce,libferroce.so} /opt/built && ln -s ferroce /opt/built/rxe_cfg; }
     PATH=$PATH:/opt/built
+    # The default since Linux 5.16. Before, it was 64 KiB, which the doctor reports.
+    ulimit -l 8192
     /opt/built/ferroce remove --no-save all >/dev/null
     /opt/built/ferroce disable --by-package
     rm -rf /etc/ferroce /var/lib/rxe /usr/local/lib/libibverbs /usr/local/etc/libibverbs.d
