@@ -5,6 +5,7 @@ port=18601
 # Starts a server, and waits until it listens on the port.
 serve() {
     "$@" >&2 &
+    trap 'kill $! 2>/dev/null && wait $! || true' EXIT
     until [[ -n $(ss -Hltn "sport = $port") || $(rdma resource show cm_id) == *LISTEN*:$port* ]]; do
         kill -0 $!
         sleep 0.02
@@ -19,11 +20,14 @@ perftest() {
     wait $!
 }
 
+# Without a terminal, Debian's build expects to have been started by mpirun.
+ucx_on_terminal() { ucx_perftest "$@" </dev/ptmx; }
+
 # ucx COLUMN OPTION...: UCX's shared-memory transport.
 ucx() {
     export UCX_TLS=sm
-    serve ucx_perftest -p $port
-    ucx_perftest -p $port -f "${@:2}" "$ADDR" | awk -v column="$1" '$1 ~ /^[0-9]+$/ { print $column }'
+    serve ucx_on_terminal -p $port
+    ucx_on_terminal -p $port -f "${@:2}" "$ADDR" | awk -v column="$1" '$1 ~ /^[0-9]+$/ { print $column }'
     wait $!
 }
 

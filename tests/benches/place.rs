@@ -2,10 +2,12 @@
 
 use crate::rows::{Probe, Server};
 use ferroce_tests::{
-    Context, Device, Guest, Machine, Output, Provider, Release, Result, Setup, ensure, host,
+    Device, Guest, Machine, Output, Provider, Release, Result, Setup, ensure, host,
 };
 use std::process::Command;
 use std::time::Duration;
+
+const ATTEMPTS: u32 = 5;
 
 pub enum Place {
     Guest(Box<Guest>),
@@ -51,16 +53,26 @@ impl Place {
 
     pub fn samples(&mut self, device: Device, probe: &Probe) -> Result<Vec<f64>> {
         let script = format!("{}\n{}", include_str!("measure.sh"), probe.command);
-        let output = self.run(device, probe.server, &script)?;
-        let samples: Option<Vec<f64>> = output
-            .stdout
-            .lines()
-            .map(|line| line.parse().ok())
-            .collect();
-        let valid = |samples: &Vec<f64>| !samples.is_empty() && samples.iter().all(|&x| x > 0.0);
-        samples
-            .filter(valid)
-            .with_context(|| format!("no figures; {output}"))
+        let mut attempt = || {
+            let output = self.run(device, probe.server, &script)?;
+            let samples: Vec<f64> = output
+                .stdout
+                .lines()
+                .map(str::parse)
+                .collect::<Result<_, _>>()?;
+            let valid = !samples.is_empty() && samples.iter().all(|sample| sample.is_normal());
+            ensure!(valid, "not figures: {samples:?}");
+            Ok(samples)
+        };
+        // perftest prints 0 if it is disturbed while it calibrates its clock, and with -R its
+        // client can connect before its server listens.
+        for _ in 1..ATTEMPTS {
+            match attempt() {
+                Ok(samples) => return Ok(samples),
+                Err(error) => eprintln!("trying again after: {error}"),
+            }
+        }
+        attempt()
     }
 
     fn run(&mut self, device: Device, server: Server, script: &str) -> Result<Output> {

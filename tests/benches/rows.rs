@@ -298,15 +298,15 @@ fn direct() -> Vec<Row> {
             "ucx",
             "send_bw",
             KIB_64,
-            "ucx 4 -t tag_bw -s 65536 -n 5000 -w 500",
+            "ucx 6 -t tag_bw -s 65536 -n 5000 -w 500",
         ),
         (
             "ucx",
             "send_bw",
             64,
-            "ucx 5 -t tag_bw -s 64 -n 200000 | awk '{ print $1 / 1e6 }'",
+            "ucx 8 -t tag_bw -s 64 -n 200000 | awk '{ print $1 / 1e6 }'",
         ),
-        ("ucx", "send_lat", 64, "ucx 2 -t tag_lat -s 64 -n 50000"),
+        ("ucx", "send_lat", 64, "ucx 4 -t tag_lat -s 64 -n 50000"),
     ];
     let references = references.map(|(name, test, bytes, command)| {
         let row = perftest(test, bytes, "").reference(command);
