@@ -33,7 +33,10 @@ impl Exchange {
     fn on_one_guest(self) -> Case {
         Case::new(self.name.clone(), move |guest| {
             let script = format!("serve_and_connect '{} >&2' '{}'", self.server, self.client);
-            prints(&guest.run(&script)?, &self.proof)
+            until_connected(|| {
+                guest.end_jobs()?;
+                prints(&guest.run(&script)?, &self.proof)
+            })
         })
     }
 
@@ -43,13 +46,14 @@ impl Exchange {
             format!("{}::against_stock", self.name),
             move |ferroce, stock| {
                 stock.serve(Provider::Stock);
-                self.across(ferroce, stock)?;
-                self.across(stock, ferroce)
+                until_connected(|| self.across(ferroce, stock))?;
+                until_connected(|| self.across(stock, ferroce))
             },
         )
     }
 
     fn across(&self, server: &mut Guest, client: &mut Guest) -> Result<()> {
+        server.end_jobs()?;
         let serving = server.spawn(&self.server)?;
         server.run("await listening")?;
         prints(&client.run(&self.client)?, &self.proof)?;
@@ -60,6 +64,21 @@ impl Exchange {
         self.name = format!("siw::{}", self.name);
         self
     }
+}
+
+/// With -R, perftest makes a second connection, for which its client can be ready before its
+/// server listens. That happens on stock too, so it alone is tried again.
+fn until_connected(mut attempt: impl FnMut() -> Result<()>) -> Result<()> {
+    for _ in 0..5 {
+        match attempt() {
+            Err(error)
+                if error
+                    .to_string()
+                    .contains("Failed to connect through RDMA CM") => {}
+            verdict => return verdict,
+        }
+    }
+    attempt()
 }
 
 fn prints(output: &Output, proof: &str) -> Result<()> {

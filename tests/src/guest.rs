@@ -137,9 +137,7 @@ impl Guest {
     /// selects a provider. Before ferroce is first selected, it must prove that it has the device.
     pub fn reset(&mut self, provider: Provider) -> Result<()> {
         self.allow(SETUP_TIME);
-        self.jobs += 1;
-        writeln!(self.requests, "reset {}", self.jobs)?;
-        self.wait(Job(self.jobs))?;
+        self.end_jobs()?;
 
         self.variables = env::vars()
             .filter(|(name, _)| name.starts_with("FERROCE_"))
@@ -170,6 +168,13 @@ impl Guest {
         }
         self.serve(provider);
         Ok(())
+    }
+
+    /// Kills every process, and empties the working folder.
+    pub fn end_jobs(&mut self) -> Result<()> {
+        self.jobs += 1;
+        writeln!(self.requests, "reset {}", self.jobs)?;
+        self.wait(Job(self.jobs)).map(drop)
     }
 
     pub fn machine(&self) -> Machine {
