@@ -2,7 +2,9 @@
 PREFIX ?= /usr/local
 LIBDIR ?= $(PREFIX)/lib
 DIST ?= dist
-export PREFIX LIBDIR DESTDIR
+install uninstall: export PREFIX := $(PREFIX)
+install uninstall: export LIBDIR := $(LIBDIR)
+install uninstall: export DESTDIR := $(DESTDIR)
 
 BUILT = BUILD="$(TARGET)/release" PRIVATE_ABIS="$(PRIVATE_ABIS)"
 
