@@ -22,7 +22,12 @@ fn compare(guest: &mut Guest, least_gain: usize) -> Result<()> {
     print!("(stock passes {}, ferroce {}) ", stock.len(), ours.len());
 
     ensure!(stock.len() >= 20, "the suite hardly ran on stock");
-    let lost: Vec<_> = stock.difference(&ours).collect();
+    let mut lost: Vec<_> = stock.difference(&ours).collect();
+    if guest.machine().release == Release::Linux5_10 {
+        // This kernel does not check a QP's type, so stock makes raw packet QPs that can carry
+        // nothing. ferroce refuses them, as later kernels do.
+        lost.retain(|name| !name.contains("_raw_qp"));
+    }
     ensure!(
         lost.is_empty(),
         "these pass on stock only: {lost:#?}\n{complaints}"
