@@ -38,6 +38,19 @@ CASE(each_request_has_its_own_destination, .on = RXE, .with = UD, .vary = EX)
 	CHECK(stays_empty(b->recv_cq));
 }
 
+CASE(ipv6, .on = RXE, .with = UD, .vary = EX)
+{
+	PAIR();
+	struct ibv_ah_attr address = own_address(a->context);
+	address.grh.sgid_index = 0;
+	OK(ibv_query_gid(a->context, 1, 0, &address.grh.dgid));
+	a->ah = MADE(ibv_create_ah(a->pd, &address));
+	RECEIVE(b, 2, 0, 100);
+	POST(a, IBV_WR_SEND, 1, 0, 8);
+	RECEIVED(b, 2);
+	OK(memcmp(&((struct ibv_grh *)b->buffer)->sgid, &address.grh.dgid, sizeof address.grh.dgid));
+}
+
 CASE(bad_addresses, .on = RXE)
 {
 	struct ibv_pd *pd = MADE(ibv_alloc_pd(open_device()));

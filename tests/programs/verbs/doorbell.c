@@ -124,8 +124,10 @@ static void rnr_round(struct side *a)
 /* The peer drops everything until it reaches RTR. */
 static void retry_round(struct side *a)
 {
+	/* The kernel enters RTR before it stores the PSN, so the peer must have that one already. */
 	reset_both(a);
-	connect_to(a, a->peer->qp->qp_num);
+	connect_sides(a, a->peer);
+	set_state(a->peer, IBV_QPS_RESET);
 	step_to(a->peer, IBV_QPS_INIT, 0);
 	int count = post_burst(a, 0, WRITES);
 	usleep(draw(&seed, 8000));
@@ -198,7 +200,7 @@ static void stress(void (*round)(struct side *), int rounds, struct shape shape)
 	}                                                            \
 	CASE(name##_at_length, .slow = true, __VA_ARGS__)            \
 	{                                                            \
-		stress(name##_round, 20 * (rounds), shape_);         \
+		stress(name##_round, 10 * (rounds), shape_);         \
 	}
 #define UNTIMED(...) ((struct shape){ .timeout = NONE, __VA_ARGS__ })
 

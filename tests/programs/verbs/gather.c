@@ -215,6 +215,14 @@ CASE(send_lengths_cannot_wrap, .on = BOTH, .vary = EX | UD, .stock_fails = BOTH)
 	EXCHANGE(a);
 }
 
+CASE(one_sge_longer_than_any_message, .on = BOTH, .vary = EX, .stock_fails = BOTH)
+{
+	PAIR();
+	EQUAL(post_one(a, request(a, IBV_WR_RDMA_WRITE, 1, ONE(a, 0, (1u << 31) + 1), 1)), EINVAL);
+	EQUAL(post_one(a, request(a, IBV_WR_SEND, 1, ONE(a, 0, UINT32_MAX), 1)), EINVAL);
+	EXCHANGE(a);
+}
+
 CASE(inline_lengths_cannot_wrap, .on = BOTH, .vary = EX, .stock_fails = BOTH)
 {
 	PAIR();

@@ -203,3 +203,32 @@ CASE(resize_without_address_space, .on = RXE, .vary = EX | SRQ, INJECTED, .stock
 	unload(a);
 	destroy_side(b);
 }
+
+#define FAIL_ALLOCATIONS(context, create, destroy)                          \
+	for (int nth = 1, injected = true; injected; nth++) {               \
+		note("allocation %d of %s", nth, #create);                  \
+		long objects = footprint(context).kernel_objects;           \
+		fail_call(ALLOCATION, nth);                                 \
+		errno = 0;                                                  \
+		typeof(create) object = create;                             \
+		injected = call_failed();                                   \
+		CHECK(object || (injected && errno == ENOMEM));             \
+		if (object)                                                 \
+			OK(destroy(object));                                \
+		EQUAL(footprint(context).kernel_objects, objects);          \
+	}
+
+CASE(out_of_memory, .on = BOTH, .vary = EX, INJECTED)
+{
+	struct ibv_context *context = open_device();
+	FAIL_ALLOCATIONS(context, ibv_alloc_pd(context), ibv_dealloc_pd);
+	struct ibv_pd *pd = MADE(ibv_alloc_pd(context));
+	FAIL_ALLOCATIONS(context, ibv_reg_mr(pd, &run, sizeof run, 0), ibv_dereg_mr);
+	FAIL_ALLOCATIONS(context, ibv_create_cq(context, 8, NULL, NULL, 0), ibv_destroy_cq);
+	FAIL_ALLOCATIONS(context, ibv_create_srq(pd, &(struct ibv_srq_init_attr){ .attr = { 8, 1, 0 } }),
+			 ibv_destroy_srq);
+	struct side *s = SIDE(.pd = pd);
+	s->send_cq = make_cq(context, 8);
+	s->recv_cq = make_cq(context, 8);
+	FAIL_ALLOCATIONS(context, another_qp(s), ibv_destroy_qp);
+}

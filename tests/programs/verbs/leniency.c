@@ -209,3 +209,25 @@ CASE(posting_after_setuid, .on = BOTH, .vary = EX, .stock_fails = BOTH)
 	OK(ibv_dereg_mr(MADE(ibv_reg_mr(a->pd, a->buffer, 64, ALL_ACCESS))));
 	OK(ibv_destroy_cq(make_cq(a->context, 4)));
 }
+
+CASE(one_receive_for_a_huge_buffer, .on = RXE, .vary = SRQ, .stock_fails = RXE)
+{
+	PAIR();
+	static const uint32_t lengths[] = { INT32_MAX, 1u << 31, UINT32_MAX };
+	for (int i = 0; i < LENGTH(lengths); i++) {
+		RECEIVE(b, 2, 0, lengths[i]);
+		POST(a, IBV_WR_SEND, 1, 0, 2000);
+		SENT(a, 1);
+		EQUAL(RECEIVED(b, 2).byte_len, 2000);
+	}
+}
+
+CASE(query_with_every_mask_bit, .on = BOTH)
+{
+	struct side *s = SIDE();
+	struct ibv_qp_attr attr;
+	struct ibv_qp_init_attr init;
+	OK(ibv_query_qp(s->qp, &attr, IBV_QP_RATE_LIMIT - 1, &init));
+	OK(ibv_query_qp(s->qp, &attr, 0, &init));
+	CHECK(attr.cap.max_send_wr >= 16 && init.cap.max_send_wr >= 16);
+}

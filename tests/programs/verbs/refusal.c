@@ -4,7 +4,7 @@
 #include <limits.h>
 #include <sys/mman.h>
 
-/* Posts `wr` between two good sends. */
+/* Posts `wr` between two good sends, and then alone, which may take a shorter path. */
 static void check_refused(struct side *a, struct ibv_send_wr wr)
 {
 	struct ibv_sge sge = SGE(a, 0, 8);
@@ -19,6 +19,7 @@ static void check_refused(struct side *a, struct ibv_send_wr wr)
 		SENT(a, 1);
 		RECEIVED(a->peer, 1);
 	}
+	EQUAL(post_one(a, wr), EINVAL);
 	EXCHANGE(a);
 }
 
@@ -270,7 +271,7 @@ CASE(list_longer_than_the_send_queue, .on = BOTH, .stock_fails = SIW)
 }
 
 /* The sends wait for receives, so the queue stays full while more are tried. */
-CASE(full_send_queue_keeps_its_requests, .on = RXE, SENDS_CAN_WAIT, .vary = EX)
+CASE(full_send_queue_keeps_its_requests, .on = RXE, SENDS_CAN_WAIT, .vary = EX, .stock_fails = RXE)
 {
 	PAIR(.depth = 7, .rnr_timer = 14);
 	int taken = 0, error;

@@ -31,7 +31,7 @@ CASE(query_and_limit, .on = BOTH, .with = SRQ, .stock_fails = SIW)
 }
 
 /* With no more than a PD and the basic type, libibverbs would call ibv_create_srq instead. */
-CASE(extended, .on = RXE)
+CASE(extended, .on = RXE, .stock_fails = RXE)
 {
 	struct side *a = SIDE();
 	struct ibv_context *context = open_device();
@@ -92,7 +92,10 @@ CASE(resize_of_a_used_queue, .on = RXE, .with = SRQ)
 	}
 }
 
-/* Linux 6.1 frees the ring when it refuses to shrink it, and crashes at the next message. */
+/*
+ * Linux 6.1 frees the ring when it refuses to shrink it, and crashes at the next message.
+ * Stock lets that happen, so this is not run against it.
+ */
 CASE(refused_resize_keeps_receives, .on = BOTH, .with = SRQ)
 {
 	PAIR();

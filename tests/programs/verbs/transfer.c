@@ -137,7 +137,7 @@ CASE(atomic_write, .on = RXE, .with = EX, .min_linux = LINUX(6, 2), .min_library
 }
 
 /* Either carried out or refused at once: what it must not do is break the connection. */
-CASE(atomic_write_by_post_send, .on = RXE)
+CASE(atomic_write_by_post_send, .on = RXE, .stock_fails = RXE)
 {
 	PAIR();
 	fill(a->buffer, 8, 1);
@@ -209,7 +209,7 @@ CASE(fence_waits_for_a_read, .on = BOTH, .vary = EX)
 }
 
 /* Each slot is reused by requests of another form, so whatever one leaves behind shows. */
-CASE(rings_wrap, .on = BOTH, .vary = EX | SRQ | UD)
+CASE(rings_wrap, .on = BOTH, .vary = EX | SRQ | UD, .stock_fails = RXE)
 {
 	PAIR(.depth = 3, .cqe = 3);
 	for (int i = 0; i < 60; i++) {

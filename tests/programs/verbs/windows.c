@@ -49,6 +49,28 @@ CASE(type_1, WINDOWS, .vary = UC)
 	destroy_side(b);
 }
 
+/* The key's low byte wraps, and each bind builds on one that has not run yet. */
+CASE(type_1_binds_back_to_back, WINDOWS)
+{
+	PAIR(.depth = 300);
+	struct ibv_mw *mw = MADE(ibv_alloc_mw(b->pd, IBV_MW_TYPE_1));
+	struct ibv_mw_bind bind = { .bind_info = second_page(b) };
+	for (int i = 0; i < 280; i++)
+		OK(ibv_bind_mw(b->qp, mw, &bind));
+	bind_type_1(b, mw, second_page(b));
+	check_key(a, mw->rkey, true);
+}
+
+CASE(type_2_zero_based, WINDOWS, .vary = EX)
+{
+	PAIR();
+	struct ibv_mw *mw = MADE(ibv_alloc_mw(b->pd, IBV_MW_TYPE_2));
+	struct ibv_mw_bind_info info = second_page(b);
+	info.mw_access_flags |= IBV_ACCESS_ZERO_BASED;
+	bind_type_2(b, mw, info);
+	check_remote_write(a, mw->rkey, 16, b->buffer + 4096 + 16, true);
+}
+
 CASE(type_1_unbinds, WINDOWS, .stock_fails = RXE)
 {
 	PAIR();
@@ -139,7 +161,7 @@ CASE(region_remote_invalidate, .on = SIW, .vary = EX, .stock_fails = SIW)
 	CHECK(NEXT(a->send_cq).status != IBV_WC_SUCCESS);
 }
 
-CASE(unknown_type, WINDOWS)
+CASE(unknown_type, WINDOWS, .stock_fails = RXE)
 {
 	struct ibv_pd *pd = MADE(ibv_alloc_pd(open_device()));
 	static const int types[] = { 0, 3, 0x101 };
