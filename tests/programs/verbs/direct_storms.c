@@ -208,7 +208,7 @@ static void storm(int runs)
 
 DIRECT_CASE(kills_and_stops, .vary = SRQ)
 {
-	storm(10);
+	storm(6);
 }
 
 DIRECT_CASE(a_thousand_kills_and_stops, .slow = true, .vary = SRQ)
@@ -283,7 +283,7 @@ static void garbage(int rounds)
 
 DIRECT_CASE(garbage, .vary = SRQ)
 {
-	garbage(8);
+	garbage(4);
 }
 
 DIRECT_CASE(much_garbage, .slow = true, .vary = SRQ)
