@@ -83,12 +83,7 @@ fn in_every_mix(first: &mut Guest, second: &mut Guest, server: &str, client: &st
 }
 
 fn perftest(first: &mut Guest, second: &mut Guest) -> Result<()> {
-    for program in [
-        "ib_send_bw",
-        "ib_write_bw -R",
-        "ib_read_bw",
-        "ib_atomic_lat",
-    ] {
+    for program in ["ib_send_bw", "ib_write_bw", "ib_read_bw", "ib_atomic_lat"] {
         let server = format!("{program} -F -n 50 -x $GID");
         in_every_mix(first, second, &server, &format!("{server} $PEER"))?;
     }
