@@ -74,7 +74,7 @@ fn until_connected(mut attempt: impl FnMut() -> Result<()>) -> Result<()> {
             Err(error)
                 if error
                     .to_string()
-                    .contains("Failed to connect through RDMA CM") => {}
+                    .contains("Failed to connect RDMA CM events") => {}
             verdict => return verdict,
         }
     }
