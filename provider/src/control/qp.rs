@@ -262,7 +262,7 @@ impl<D: Driver> Qp<D> {
     /// An asynchronous event said that the QP has failed.
     pub fn saw_fatal_event(&self) {
         self.watch.before_reporting_failure();
-        self.health.set_failure_seen(true);
+        self.saw_failure();
     }
 
     pub fn destroy(&self) -> Result<()> {

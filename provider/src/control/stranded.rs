@@ -5,8 +5,8 @@
 //! a system call; instead the QP becomes a suspect of its CQ, and the CQ asks when the program
 //! seems to be waiting: after some empty polls, or at once if it sleeps on completion events.
 //!
-//! A request put behind others is flushed with them, or just misses that flush. Their error
-//! completions then make the QP a suspect, and from then on every post to it is checked.
+//! A request put behind others is flushed with them, or just misses that flush. The first error
+//! completion that is polled then brings a check, and from then on so does every post to the QP.
 
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -140,12 +140,11 @@ impl<D: Driver> Members<D> {
         self.attention.store(true, Relaxed);
     }
 
-    fn list(&self, qp_num: u32, side: impl FnOnce(&Qp<D>) -> Side) {
+    fn list(&self, qp_num: u32, side: Side) {
         let mut lists = locked(&self.lists);
         let Some(qp) = lists.by_number.get(&qp_num).cloned() else {
             return;
         };
-        let side = side(&qp);
         if qp.position(side).load(Relaxed) == UNLISTED {
             qp.position(side)
                 .store(lists.suspects.len() as u32, Relaxed);
@@ -159,14 +158,8 @@ impl<D: Driver> Members<D> {
 
     /// An error completion of this QP was polled.
     pub fn saw_failure(&self, qp_num: u32) {
-        self.list(qp_num, |qp| {
-            qp.health.set_failure_seen(true);
-            if std::ptr::eq(&qp.cq(Side::Receive).members, self) {
-                Side::Receive
-            } else {
-                Side::Send
-            }
-        });
+        let qp = locked(&self.lists).by_number.get(&qp_num).cloned();
+        qp.inspect(|qp| qp.saw_failure());
     }
 
     #[inline(always)]
@@ -244,6 +237,13 @@ impl<D: Driver> Qp<D> {
         }
     }
 
+    /// Flushes both rings at once: the program may be waiting on the QP's other CQ.
+    pub(super) fn saw_failure(&self) {
+        if !self.health.failure_seen.swap(true, SeqCst) {
+            self.flush_if_failed(Side::Receive);
+        }
+    }
+
     /// Asked after each post, with what the ring said of it.
     #[inline(always)]
     pub(super) fn may_be_stranded(&self, found_empty: bool) -> bool {
@@ -256,7 +256,7 @@ impl<D: Driver> Qp<D> {
         let members = &self.cq(side).members;
         let urgent = || self.health.failure_seen.load(Relaxed) || members.sleeps.load(Relaxed);
         if !urgent() && after_publishing(|| self.position(side).load(Relaxed)) == UNLISTED {
-            members.list(self.qp_num, |_| side);
+            members.list(self.qp_num, side);
         }
         // Asked again, since the CQ may have been armed just before the QP was listed.
         if after_publishing(urgent) {
@@ -279,7 +279,7 @@ impl<D: Driver> Qp<D> {
                     "{self}: cannot check for stranded requests: {}",
                     error.cause()
                 );
-                self.cq(side).members.list(self.qp_num, |_| side);
+                self.cq(side).members.list(self.qp_num, side);
             }
         }
     }

@@ -39,10 +39,10 @@ static void *fail_soon(void *side)
 		return NULL;
 	}
 	break_qp(b, 1);
-	return NULL;
+	return b;
 }
 
-CASE(receives_posted_as_the_qp_fails, .on = RXE, .vary = EX)
+CASE(receives_posted_as_the_qp_fails, .on = BOTH, .vary = EX)
 {
 	enum { COUNT = 200 };
 	struct ibv_pd *pd = MADE(ibv_alloc_pd(open_device()));
@@ -59,7 +59,11 @@ CASE(receives_posted_as_the_qp_fails, .on = RXE, .vary = EX)
 			for (volatile int spins = 20 * round; spins; spins--)
 				;
 		}
-		OK(pthread_join(breaker, NULL));
+		void *sent;
+		OK(pthread_join(breaker, &sent));
+		/* On Linux 6.1 this completion may be all that tells of a siw QP's failure. */
+		if (sent && run.siw && b->send_cq != b->recv_cq)
+			CHECK(NEXT(b->send_cq).status);
 		for (uint64_t id = 100; id < 100 + COUNT;) {
 			struct ibv_wc wc = NEXT(b->recv_cq);
 			CHECK(wc.status);
