@@ -72,6 +72,12 @@ CASE(after_a_failed_request, .on = BOTH, .vary = EX, .stock_fails = BOTH)
 /* Sends `b` to ERR with no completion and no call of its own to tell it so. */
 static void break_peer(struct side *a)
 {
+	if (run.siw) {
+		/* A siw QP that refuses a read can stay in RTS; losing its connection fails it. */
+		set_state(a, IBV_QPS_ERR);
+		usleep(200000);
+		return;
+	}
 	struct ibv_send_wr wr = request(a, IBV_WR_RDMA_READ, 9, ONE(a, 0, 8), 1);
 	wr.wr.rdma.rkey ^= 0x5500;
 	OK(post_one(a, wr));
