@@ -46,5 +46,10 @@ fn main() -> ExitCode {
         });
         trial.with_ignored_flag(ignored)
     });
-    libtest_mimic::run(&arguments, trials.collect()).exit_code()
+    let conclusion = libtest_mimic::run(&arguments, trials.collect());
+    if !arguments.list && conclusion.num_passed + conclusion.num_failed == 0 {
+        eprintln!("no guest test ran; --list shows their names");
+        return ExitCode::FAILURE;
+    }
+    conclusion.exit_code()
 }
