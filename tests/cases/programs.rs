@@ -32,8 +32,11 @@ impl Exchange {
 
     fn on_one_guest(self) -> Case {
         Case::new(self.name.clone(), move |guest| {
-            let script = format!("serve_and_connect '{} >&2' '{}'", self.server, self.client);
-            until_connected(|| {
+            let script = format!(
+                "fail_on_lost_acknowledgement &\nserve_and_connect '{} >&2' '{}'",
+                self.server, self.client
+            );
+            past_others_races(|| {
                 guest.end_jobs()?;
                 prints(&guest.run(&script)?, &self.proof)
             })
@@ -46,8 +49,8 @@ impl Exchange {
             format!("{}::against_stock", self.name),
             move |ferroce, stock| {
                 stock.serve(Provider::Stock);
-                until_connected(|| self.across(ferroce, stock))?;
-                until_connected(|| self.across(stock, ferroce))
+                past_others_races(|| self.across(ferroce, stock))?;
+                past_others_races(|| self.across(stock, ferroce))
             },
         )
     }
@@ -66,15 +69,19 @@ impl Exchange {
     }
 }
 
-/// With -R, perftest makes a second connection, for which its client can be ready before its
-/// server listens. That happens on stock too, so it alone is tried again.
-fn until_connected(mut attempt: impl FnMut() -> Result<()>) -> Result<()> {
+/// Failures that stock has just as often. These alone are tried again.
+const OTHERS_RACES: [&str; 2] = [
+    // With -R, perftest's client can be ready for its second connection before the server listens.
+    "Failed to connect RDMA CM events",
+    // See `fail_on_lost_acknowledgement`.
+    "the kernel keeps resending to a QP that has disconnected",
+];
+
+fn past_others_races(mut attempt: impl FnMut() -> Result<()>) -> Result<()> {
+    let is_known = |error: &str| OTHERS_RACES.iter().any(|race| error.contains(race));
     for _ in 0..5 {
         match attempt() {
-            Err(error)
-                if error
-                    .to_string()
-                    .contains("Failed to connect RDMA CM events") => {}
+            Err(error) if is_known(&error.to_string()) => {}
             verdict => return verdict,
         }
     }
