@@ -210,6 +210,9 @@ impl<D: Driver> Context<D> {
     }
 
     fn deregister(&self, keys: Keys) -> Result<()> {
+        if self.imported && !locked(&self.regions).contains_key(&keys.lkey) {
+            crate::direct::withdraw_region(self.kernel, keys.lkey)?;
+        }
         // Taken out first: once the kernel lets go of the key, another thread may be given it.
         let region = self.forget(keys);
         let result = self.destroy(Object::Mr, keys.handle);

@@ -17,7 +17,7 @@ use crate::error::{Errno, Error, Result};
 use crate::ring::{Mapping, Slots, locked};
 
 /// The number is the shared format's. Any change to `shared/` or to how it is used takes a new one.
-const NAME: &str = "ferroce-direct-1";
+const NAME: &str = "ferroce-direct-2";
 /// Every part starts at a multiple of this, which is a multiple of every page size.
 pub const ALIGNMENT: u64 = 1 << 16;
 
@@ -177,6 +177,11 @@ impl PeerArena {
         let found = found.map_err(unreachable)?;
         let path = format!("/proc/self/fd/{}", found.as_raw_fd());
         let name = std::fs::read_link(&path).map_err(unreachable)?;
+        require!(
+            name.to_string_lossy().starts_with("/memfd:ferroce-direct-"),
+            ENOENT,
+            "the peer has ended"
+        );
         require!(
             name == *format!("/memfd:{NAME} (deleted)"),
             EPROTO,

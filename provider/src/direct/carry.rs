@@ -10,6 +10,7 @@ use super::shared::gate::{MAY_READ, MAY_WRITE, OPEN, RECEIVING, Turn};
 use super::shared::held::{Cursor, MOST_SGES, NOBODY};
 use super::shared::record::{self, MOST_CARRIED, Message, Placer, Record};
 use super::staged::Staged;
+use super::wait;
 use crate::abi::rxe::queue::{DATA, PRODUCER};
 use crate::abi::sys::*;
 use crate::abi::verbs::Sge;
@@ -147,13 +148,27 @@ impl<'a> Steps<'a> {
             },
         );
         let message = delivered?;
-        if link
-            .board
-            .announce(qp_num, message.ticket, message.solicited)
-        {
+        let armed = link.board.announce(qp_num, message.solicited);
+        if link.board.lacks_room_for(message.ticket) {
+            self.await_verdict(number)?;
+        } else if armed {
             link.peer.front.ring(LOOK_AT_CQS);
         }
         Ok(message.target.is_some())
+    }
+
+    /// A message that overflows the peer's CQ fails its QP, and is never acknowledged. The kernel
+    /// then gives the sender the same error as for any peer in ERR.
+    #[cold]
+    fn await_verdict(&self, number: u32) -> Step {
+        let Self { link, record } = self;
+        link.peer.front.ring(LOOK_AT_CQS);
+        let is_gathered = || record.gathered().load(SeqCst) == record::next(number);
+        wait::until(wait::WHILE, || is_gathered() || !link.peer.is_open());
+        // The gate closes once the kernel's QP has failed, and so cannot take the message again.
+        let is_lost = record.overflowed().load(SeqCst) != 0
+            && wait::until(wait::LONG, || !link.peer.is_open());
+        (!is_lost).then_some(()).ok_or(Obstacle::Uncertain)
     }
 
     /// Returns the payload's target if the inbox carries it.

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use super::arena::Lease;
@@ -78,7 +78,10 @@ impl Ready {
         let mut lost = false;
         let left = lane.gather(wanted, |message| {
             self.events |= board::events_for(message.solicited);
-            lost |= !self.push(message.ticket, received(lane.qp.qp_num, message));
+            if !self.push(message.ticket, received(lane.qp.qp_num, message)) {
+                lost = true;
+                lane.record.overflowed().store(1, SeqCst);
+            }
         });
         if lost {
             lane.fail("its receive CQ overflowed");
@@ -357,7 +360,7 @@ impl Cq {
     #[inline]
     fn await_waker(&self, state: &mut State) {
         if state.awaited != 0 {
-            wait::until(10 * wait::WHILE, || {
+            wait::until(wait::LONG, || {
                 self.gather(state);
                 state.awaited == 0
             });

@@ -15,8 +15,9 @@ use super::cq::Cq;
 use super::home::Home;
 use super::os;
 use super::qp::{Care, Qp};
-use super::shared::front::{LOOK_AT_CQS, LOOK_AT_QPS};
+use super::shared::front::{LOOK_AT_CQS, LOOK_AT_KEYS, LOOK_AT_QPS};
 use crate::error::Result;
+use crate::kernel::Region;
 use crate::ring::locked;
 
 /// Each takes up to seven mappings, of the 65,530 that a process may have by default.
@@ -28,6 +29,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Helper {
     pub home: Arc<Home>,
+    /// Lets one thread at a time change the keys. It is taken before `qps`.
+    keys: Mutex<()>,
     qps: Mutex<BTreeMap<u32, Arc<Qp>>>,
     /// The receive CQ of each of those QPs, with their count.
     cqs: Mutex<Vec<(Arc<Cq>, usize)>>,
@@ -37,9 +40,10 @@ pub struct Helper {
 
 impl Helper {
     pub fn new(home: Arc<Home>) -> Arc<Self> {
-        let (qps, cqs, thread, closing) = Default::default();
+        let (keys, qps, cqs, thread, closing) = Default::default();
         Arc::new(Self {
             home,
+            keys,
             qps,
             cqs,
             thread,
@@ -81,8 +85,16 @@ impl Helper {
         }
     }
 
-    pub fn settle_keys(&self) {
-        locked(&self.qps).values().for_each(|qp| qp.settle_keys());
+    pub fn add_region(&self, key: u32, region: &Region) {
+        let _one_thread = locked(&self.keys);
+        self.home.keys.add(key, region);
+    }
+
+    pub fn remove_regions(&self, keys: impl IntoIterator<Item = u32>) {
+        let _one_thread = locked(&self.keys);
+        let settle = || locked(&self.qps).values().for_each(|qp| qp.settle_keys());
+        keys.into_iter()
+            .for_each(|key| self.home.keys.remove(key, settle));
     }
 
     fn start(self: &Arc<Self>) -> Result<()> {
@@ -126,6 +138,9 @@ impl Helper {
                         .iter()
                         .for_each(|(cq, _)| cq.gather_news())
                 });
+            }
+            if reasons & LOOK_AT_KEYS != 0 {
+                os::between_forks(|| self.remove_regions(self.home.keys.leaving()));
             }
             let rung = reasons & LOOK_AT_QPS != 0;
             if rung || next_look.is_some_and(|time| time <= Instant::now()) {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use super::arena::{Arena, Lease, errno};
 use super::os::{self, RandomPage};
-use super::registry::Registry;
+use super::registry::{Opener, Registry};
 use super::shared::front::Front;
 use super::shared::keys::Keys;
 use super::shared::record::Record;
@@ -38,11 +38,10 @@ impl Home {
             ENOSYS,
             "Linux is older than 6.1"
         );
-        let namespace = std::fs::metadata("/proc/self/ns/pid")
-            .map_err(|error| errno(error).explain(|_| Some("/proc is not mounted".into())))?;
+        let namespace = pid_namespace()?;
         let identity = [
             nix::sys::stat::fstat(os::device_file(&kernel))?.st_rdev,
-            namespace.ino(),
+            namespace,
         ];
         let (arena, secret) = (Arena::new()?, Secret([os::random()?, os::random()?]));
         let (slots, _lease) = arena.lease(Front::PLACE.count, Front::PLACE.stride)?;
@@ -54,6 +53,11 @@ impl Home {
             front.keys(secret),
             Mutex::new(Some(guard)),
         );
+        registry.list_opener(Opener {
+            process: std::process::id(),
+            descriptor: arena.descriptor,
+            namespace,
+        })?;
         Ok(Arc::new(Self {
             kernel,
             arena,
@@ -83,7 +87,9 @@ impl Home {
     pub fn close(&self) {
         self.arena.close();
         let guard = locked(&self.guard).take();
-        if !self.is_ours() {
+        if self.is_ours() {
+            self.registry.unlist_opener();
+        } else {
             // A child does not inherit the page, and may have something else at its address.
             std::mem::forget(guard);
         }
@@ -98,4 +104,10 @@ impl Home {
             self.front.set_guard(self.secret, guard.as_ref());
         }
     }
+}
+
+pub fn pid_namespace() -> Result<u64> {
+    let namespace = std::fs::metadata("/proc/self/ns/pid")
+        .map_err(|error| errno(error).explain(|_| Some("/proc is not mounted".into())))?;
+    Ok(namespace.ino())
 }

@@ -9,6 +9,7 @@ mod carry;
 mod cq;
 mod helper;
 mod home;
+mod importer;
 mod lane;
 mod link;
 mod os;
@@ -23,11 +24,12 @@ mod waker;
 mod wrappers;
 
 use std::ffi::CStr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use self::cq::Cq;
 use self::helper::Helper;
 use self::home::Home;
+pub use self::importer::withdraw_region;
 use self::lane::Facts;
 use self::qp::Qp;
 use self::receives::Receives;
@@ -38,7 +40,6 @@ use crate::error::Result;
 use crate::explain::names;
 use crate::kernel::{CqSpec, Kernel, QpSpec, Region, SrqSpec};
 use crate::request::Opcodes;
-use crate::ring::locked;
 use crate::rxe::Rxe;
 
 /// The most messages that wait in the inbox of a QP with an SRQ. Further ones use the kernel.
@@ -64,8 +65,6 @@ pub struct Direct {
     rxe: Rxe,
     /// An error if the context cannot share its state.
     helper: Result<Arc<Helper>>,
-    /// Lets one thread at a time change the keys.
-    keys: Mutex<()>,
 }
 
 /// Where a QP's receives come from.
@@ -114,7 +113,6 @@ impl Driver for Direct {
             kernel,
             rxe,
             helper,
-            keys: Mutex::default(),
         })
     }
 
@@ -131,16 +129,14 @@ impl Driver for Direct {
 
     fn add_region(&self, lkey: u32, region: &Region) {
         if let Some(helper) = self.helper() {
-            let _one_thread = locked(&self.keys);
-            helper.home.keys.add(lkey, region);
+            helper.add_region(lkey, region);
         }
     }
 
     fn remove_region(&self, lkey: u32) {
         // Also in the child of a fork, where deregistering takes the region from the parent too.
         if let Ok(helper) = &self.helper {
-            let _one_thread = locked(&self.keys);
-            helper.home.keys.remove(lkey, || helper.settle_keys());
+            helper.remove_regions([lkey]);
         }
     }
 

@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 pub const MOMENT: Duration = Duration::from_micros(100);
 /// For something that a peer does unasked, unless it is stopped.
 pub const WHILE: Duration = Duration::from_millis(200);
+/// For something whose lateness has to be reported as a failure.
+pub const LONG: Duration = Duration::from_secs(2);
 
 const SPINS: u32 = 64;
 const NAP: Duration = Duration::from_micros(200);

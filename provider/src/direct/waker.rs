@@ -86,7 +86,7 @@ impl Waker {
         for posted in 0..=capacity {
             self.complete()?;
             if posted % DEPTH == DEPTH - 1 || posted == capacity {
-                wait::until(10 * wait::WHILE, || self.sends.queue().is_empty());
+                wait::until(wait::LONG, || self.sends.queue().is_empty());
             }
         }
         Ok(())

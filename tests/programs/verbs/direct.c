@@ -459,20 +459,25 @@ DIRECT_CASE(events_need_no_packets, .vary = EX)
 	destroy_side(b);
 }
 
-DIRECT_CASE(overflow_is_reported)
+DIRECT_CASE(overflow_fails_both_ends_as_in_the_kernel)
 {
-	set_direct(true);
-	struct side *a = SIDE(), *b = SIDE(.cqe = 3);
-	connect_sides(a, b);
-	for (int i = 0; i <= b->recv_cq->cqe; i++) {
+	for (int direct = 0; direct < 2; direct++) {
+		note("direct %d", direct);
+		set_direct(direct);
+		struct side *a = SIDE(.retry_cnt = 1, .timeout = 16), *b = SIDE(.cqe = 3);
+		connect_sides(a, b);
+		int room = b->recv_cq->cqe;
+		for (int i = 0; i <= room; i++)
+			RECEIVE(b, i, 0, 10);
+		EQUAL(!PACKETS(a, for (int i = 0; i < room; i++) send_pattern(a, 10, i)), direct);
 		CHECK(!readable(b->context->async_fd, 0.01));
-		RECEIVE(b, i, 0, 10);
-		send_pattern(a, 10, i);
+		POST(a, IBV_WR_SEND, room, 0, 10);
+		CHECK(await_event(b->context, IBV_EVENT_CQ_ERR).element.cq == b->recv_cq);
+		EXPECT(a->send_cq, room, IBV_WC_RETRY_EXC_ERR);
+		EQUAL(query_state(b), IBV_QPS_ERR);
+		for (int i = 0; i < room; i++)
+			RECEIVED(b, i);
 	}
-	struct ibv_async_event event = await_event(b->context, IBV_EVENT_CQ_ERR);
-	CHECK(event.element.cq == b->recv_cq);
-	for (int i = 0; i < b->recv_cq->cqe; i++)
-		RECEIVED(b, i);
 }
 
 DIRECT_CASE(reset_and_connect_again, .vary = SRQ)

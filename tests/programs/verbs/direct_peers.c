@@ -18,6 +18,12 @@ static void stop(pid_t target)
 	raise(SIGSTOP);
 }
 
+static struct ibv_mr *imported(struct ibv_mr *mr)
+{
+	struct ibv_context *context = MADE(ibv_import_device(dup(mr->context->cmd_fd)));
+	return MADE(ibv_import_mr(MADE(ibv_import_pd(context, mr->pd->handle)), mr->handle));
+}
+
 /* Not even a message that needs the kernel, which needs a receive, waits for a stopped peer. */
 DIRECT_CASE(stopped_receiver, .vary = SRQ)
 {
@@ -53,13 +59,13 @@ DIRECT_CASE(stopped_receiver, .vary = SRQ)
 /* Once access has ended, the copy that a stopped sender had prepared lands nothing. */
 DIRECT_CASE(sender_stopped_before_its_copy)
 {
-	enum { DEREGISTER, FAIL_QP, RESET_QP, DESTROY_QP, CLOSE_DEVICE, UNRELATED, WAYS };
+	enum { DEREGISTER, DEREGISTER_IMPORTED, FAIL_QP, RESET_QP, DESTROY_QP, CLOSE_DEVICE, UNRELATED, WAYS };
 	set_direct(true);
 	for (int round = 0; round < 2 * WAYS; round++) {
 		int way = round / 2;
 		bool sends = round % 2, child = split();
 		note("way %d, %s", way, sends ? "send" : "write");
-		struct side *s = meet(SIDE(.timeout = way == DEREGISTER ? 20 : 10, .retry_cnt = 1, .rnr_retry = NONE));
+		struct side *s = meet(SIDE(.timeout = way < FAIL_QP ? 20 : 10, .retry_cnt = 1, .rnr_retry = NONE));
 		if (child) {
 			hear();
 			fill(s->buffer, LARGE, 1);
@@ -74,6 +80,7 @@ DIRECT_CASE(sender_stopped_before_its_copy)
 		await_stop();
 		switch (way) {
 		case DEREGISTER: OK(ibv_dereg_mr(s->mr)); break;
+		case DEREGISTER_IMPORTED: OK(ibv_dereg_mr(imported(s->mr))); break;
 		case FAIL_QP: set_state(s, IBV_QPS_ERR); break;
 		case RESET_QP: set_state(s, IBV_QPS_RESET); break;
 		case DESTROY_QP: OK(ibv_destroy_qp(s->qp)); break;
@@ -89,8 +96,59 @@ DIRECT_CASE(sender_stopped_before_its_copy)
 			CHECK(filled(s->buffer, LARGE, 1));
 			continue;
 		}
-		EQUAL(status, way != DEREGISTER ? IBV_WC_RETRY_EXC_ERR : sends ? IBV_WC_REM_OP_ERR : IBV_WC_REM_ACCESS_ERR);
+		EQUAL(status, way >= FAIL_QP ? IBV_WC_RETRY_EXC_ERR : sends ? IBV_WC_REM_OP_ERR : IBV_WC_REM_ACCESS_ERR);
 		CHECK(zeroed(s->buffer, LARGE));
+	}
+}
+
+DIRECT_CASE(importer_deregisters_before_there_is_a_qp)
+{
+	set_direct(true);
+	struct ibv_pd *pd = MADE(ibv_alloc_pd(open_device()));
+	uint8_t *target = pages(4096);
+	struct ibv_mr *mr = MADE(ibv_reg_mr(pd, target, 4096, ALL_ACCESS));
+	OK(ibv_dereg_mr(imported(mr)));
+	struct side *a = SIDE(), *b = SIDE(.pd = pd);
+	connect_sides(a, b);
+	OK(PACKETS(a, EXCHANGE(a)));
+	check_remote_write(a, mr->rkey, (uintptr_t)target, target, false);
+}
+
+DIRECT_CASE(importer_in_another_process)
+{
+	enum { RUNNING, STOPPED, DEAD, STATES };
+	set_direct(true);
+	if (split()) {
+		PAIR();
+		say(b->context->cmd_fd);
+		say(b->pd->handle);
+		for (int state = 0; state < STATES; state++) {
+			uint8_t *target = pages(4096);
+			struct ibv_mr *mr = MADE(ibv_reg_mr(b->pd, target, 4096, ALL_ACCESS));
+			OK(PACKETS(a, check_remote_write(a, mr->rkey, (uintptr_t)target, target, true)));
+			say(mr->handle);
+			hear();
+			check_remote_write(a, mr->rkey, (uintptr_t)target + 200, target + 200, false);
+			connect_sides(a = SIDE(), b = SIDE(.pd = b->pd));
+		}
+		exit(1);
+	}
+	int device = syscall(SYS_pidfd_getfd, syscall(SYS_pidfd_open, other, 0), hear(), 0);
+	struct ibv_context *context = MADE(ibv_import_device(device));
+	struct ibv_pd *pd = MADE(ibv_import_pd(context, hear()));
+	for (int state = 0; state < STATES; state++) {
+		struct ibv_mr *mr = MADE(ibv_import_mr(pd, hear()));
+		if (state == STOPPED) {
+			OK(kill(other, SIGSTOP));
+			await_stop();
+			EQUAL(ibv_dereg_mr(mr), EBUSY);
+			OK(kill(other, SIGCONT));
+		} else if (state == DEAD) {
+			kill_child();
+		}
+		OK(ibv_dereg_mr(mr));
+		if (state != DEAD)
+			say(0);
 	}
 }
 

@@ -45,22 +45,23 @@ impl Board {
         self.0.mapping.header::<TICKET>().load(SeqCst)
     }
 
-    /// Tells of a delivered message. True if the owner has an event to raise for it: the CQ is
-    /// armed, or has overflowed. The owner arms and then takes the news, so one sees the other.
+    /// Tells of a delivered message. True if the CQ is armed for it. The owner arms and then takes
+    /// the news, so one sees the other.
     #[inline]
-    pub fn announce(&self, qp_num: u32, ticket: u32, solicited: bool) -> bool {
+    pub fn announce(&self, qp_num: u32, solicited: bool) -> bool {
         self.0
             .mapping
             .head()
             .word::<NEWS>()
             .fetch_or(1 << group(qp_num), SeqCst);
-        let armed = self.0.mapping.header::<ARMED>().load(SeqCst);
-        let last = self
-            .0
-            .mapping
-            .header::<LAST_TICKET_WITH_ROOM>()
-            .load(Relaxed);
-        armed & events_for(solicited) != 0 || is_before(last, ticket)
+        self.0.mapping.header::<ARMED>().load(SeqCst) & events_for(solicited) != 0
+    }
+
+    /// Whether the message with this ticket may overflow the CQ.
+    #[inline]
+    pub fn lacks_room_for(&self, ticket: u32) -> bool {
+        let last = self.0.mapping.header::<LAST_TICKET_WITH_ROOM>();
+        is_before(last.load(Relaxed), ticket)
     }
 
     #[inline]

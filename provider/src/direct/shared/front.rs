@@ -18,6 +18,7 @@ const BELL: usize = 128;
 /// Why the helper thread is woken.
 pub const LOOK_AT_CQS: u32 = 1;
 pub const LOOK_AT_QPS: u32 = 2;
+pub const LOOK_AT_KEYS: u32 = 4;
 
 /// The guard's word has the page's address in its low half, and a seal in its high half.
 const GUARD_ADDRESS_BITS: u32 = 32;
@@ -40,6 +41,10 @@ impl Front {
     #[inline]
     pub fn helper(&self) -> &AtomicU32 {
         self.0.mapping.header::<HELPER>()
+    }
+
+    pub fn has_helper(&self) -> bool {
+        self.helper().load(SeqCst) & libc::FUTEX_TID_MASK != 0
     }
 
     pub fn bell(&self) -> &AtomicU32 {

@@ -59,13 +59,31 @@ impl Keys {
         }
     }
 
+    pub fn has(&self, key: u32) -> bool {
+        self.find(key, |word| word as u32 == key).is_some()
+    }
+
+    /// From now on the region takes no new requests. For the owner or an importer.
+    pub fn turn_away(&self, key: u32) {
+        let (taken, leaving) = (u64::from(key), LEAVING | u64::from(key));
+        if let Some((word, _)) = self.find(key, |word| word == taken) {
+            let _ = word.compare_exchange(taken, leaving, SeqCst, SeqCst);
+        }
+    }
+
+    /// The keys that have been turned away, and not yet removed.
+    pub fn leaving(&self) -> impl Iterator<Item = u32> {
+        (0..ENTRIES)
+            .map(|index| self.slots.slot(index).word::<0>().load(SeqCst))
+            .filter_map(|word| (word >> 32 == LEAVING >> 32).then_some(word as u32))
+    }
+
     /// Turns new requests away, runs `settle`, and forgets the region. For the owner.
     pub fn remove(&self, key: u32, settle: impl FnOnce()) {
-        let entry = self.find(key, |word| word as u32 == key);
-        entry.inspect(|(word, _)| word.store(LEAVING | u64::from(key), SeqCst));
+        self.turn_away(key);
         // Also if the entry is not found: it may have been there until garbage replaced it.
         settle();
-        if let Some((word, rest)) = entry {
+        if let Some((word, rest)) = self.find(key, |word| word as u32 == key) {
             rest.iter().for_each(|word| word.store(0, Relaxed));
             word.store(0, SeqCst);
         }

@@ -23,6 +23,7 @@ const GATE: usize = 256;
 const KERNEL_MESSAGES: usize = 264;
 const PLACED: usize = 384;
 const GATHERED: usize = 392;
+const OVERFLOWED: usize = 396;
 
 /// The position under which the header is sealed.
 const NOT_A_MESSAGE: u64 = u64::MAX;
@@ -220,6 +221,11 @@ impl Record {
     #[inline]
     pub fn gathered(&self) -> &AtomicU32 {
         self.slots.mapping.header::<GATHERED>()
+    }
+
+    /// Not zero once a message has found the CQ full. It is set before `gathered` passes that one.
+    pub fn overflowed(&self) -> &AtomicU32 {
+        self.slots.mapping.header::<OVERFLOWED>()
     }
 
     #[inline]
