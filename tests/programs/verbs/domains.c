@@ -2,6 +2,9 @@
 #include "harness/probes.h"
 #include "harness/work.h"
 
+#include <pthread.h>
+#include <signal.h>
+
 #define DOMAINS .on = BOTH, .stock_fails = BOTH
 
 static struct ibv_td *make_td(struct ibv_context *context)
@@ -146,3 +149,50 @@ CASE(unlocked_queues_keep_the_rules, DOMAINS, .with = EX)
 	OK(ibv_destroy_qp(b->qp));
 	CHECK(stays_empty(b->send_cq));
 }
+
+#ifdef __x86_64__
+static volatile int locked_instructions;
+
+static void count_if_locked(int signal, siginfo_t *info, void *context)
+{
+	(void)signal, (void)context;
+	locked_instructions += *(uint8_t *)info->si_addr == 0xf0;
+}
+
+static void toggle_single_step(void)
+{
+	__builtin_ia32_writeeflags_u64(__builtin_ia32_readeflags_u64() ^ 0x100);
+}
+
+static int locks_to_receive_and_poll(struct ibv_pd *pd)
+{
+	struct side *a = SIDE(), *b = SIDE(.pd = pd, .cq = MADE(cq_in(pd)));
+	struct ibv_wc wc;
+	connect_sides(a, b);
+	complete_receives(a, 0, 1);
+	RECEIVE(b, 1, 0, 100);
+	locked_instructions = 0;
+	toggle_single_step();
+	RECEIVE(b, 2, 0, 100);
+	int polled = poll_some(b->recv_cq, 1, &wc);
+	toggle_single_step();
+	EQUAL(polled, 1);
+	return locked_instructions;
+}
+
+static void *sleep_for_ever(void *unused)
+{
+	pause();
+	return unused;
+}
+
+CASE(thread_domain_takes_no_lock, DOMAINS, .vary = EX | SRQ, .kernel_path = true)
+{
+	/* With only one thread, no queue takes a lock. */
+	OK(pthread_create(&(pthread_t){ 0 }, NULL, sleep_for_ever, NULL));
+	OK(sigaction(SIGTRAP, &(struct sigaction){ .sa_sigaction = count_if_locked, .sa_flags = SA_SIGINFO }, NULL));
+	struct ibv_pd *pd = MADE(ibv_alloc_pd(open_device()));
+	EQUAL(locks_to_receive_and_poll(make_parent(pd, NULL)), 2);
+	EQUAL(locks_to_receive_and_poll(make_parent(pd, make_td(pd->context))), 0);
+}
+#endif

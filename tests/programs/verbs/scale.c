@@ -269,3 +269,27 @@ CASE(deepest_queues, .on = BOTH, .vary = SRQ, .slow = true)
 	EXCHANGE(a);
 	EXCHANGE(b);
 }
+
+/* SQD holds the sends back until the queue is full. */
+CASE(deepest_send_queue, .on = RXE, .min_linux = LINUX(6, 1), .slow = true)
+{
+	enum { SIGNAL_EVERY = 1024, WORDS = 4096 };
+	struct side *a = SIDE(.depth = device_limits(open_device()).max_qp_wr, .cqe = 4096, .sge = 1, .max_inline = NONE);
+	connect_sides(a, SIDE());
+	int depth = a->cap.max_send_wr;
+	fill(a->buffer, 8 * WORDS, 1);
+	set_state(a, IBV_QPS_SQD);
+	for (int id = 0; id <= depth; id++) {
+		struct ibv_send_wr wr = request(a, IBV_WR_RDMA_WRITE, id, ONE(a, id % WORDS * 8, 8), 1);
+		wr.wr.rdma.remote_addr += id % WORDS * 8;
+		if (id % SIGNAL_EVERY && id != depth - 1)
+			wr.send_flags = 0;
+		EQUAL(post_one(a, wr), id < depth ? 0 : ENOMEM);
+	}
+	set_state(a, IBV_QPS_RTS);
+	for (int id = 0; id < depth - 1; id += SIGNAL_EVERY)
+		SENT(a, id);
+	SENT(a, depth - 1);
+	CHECK(filled(a->peer->buffer, 8 * WORDS, 1));
+	EXCHANGE(a);
+}
