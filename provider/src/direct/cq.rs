@@ -14,7 +14,7 @@ use super::lane::Lane;
 use super::shared::board::{self, ANY, Board, GROUPS, SOLICITED, is_before};
 use super::shared::record::Message;
 use super::wait;
-use super::waker::Waker;
+use super::waker::{Doorbell, Waker};
 use crate::abi::sys::*;
 use crate::abi::verbs::Completion;
 use crate::driver::{CompletionRing, CqWatch, NewCq};
@@ -230,7 +230,8 @@ impl Cq {
         {
             let mut state = locked(&self.state);
             if state.lane_count != 0 {
-                self.gather(&mut state);
+                self.collect(&mut state);
+                self.conclude_and_unlock(state);
             }
         }
     }
@@ -242,7 +243,14 @@ impl Cq {
         self.collect(&mut state);
         state.ready.push(0, completion);
         state.ready.events |= ANY;
-        self.conclude(&mut state);
+        self.conclude_and_unlock(state);
+    }
+
+    /// The thread that an event wakes goes straight for the lock, often on this very processor.
+    #[inline]
+    fn conclude_and_unlock(&self, mut state: MutexGuard<'_, State>) {
+        let _rung_last = self.conclude(&mut state);
+        drop(state);
     }
 
     #[inline]
@@ -313,12 +321,13 @@ impl Cq {
     }
 
     #[inline]
-    fn conclude(&self, state: &mut State) {
+    fn conclude(&self, state: &mut State) -> Option<Doorbell> {
         let answered = std::mem::take(&mut state.ready.events) & state.armed;
-        if answered != 0 || state.ready.overflowed {
+        let doorbell = match answered != 0 || state.ready.overflowed {
             // The program can do nothing about a failure, which means that the device is gone.
-            let _ = self.raise_events(state, answered);
-        }
+            true => self.raise_events(state, answered).unwrap_or(None),
+            false => None,
+        };
         self.board
             .get()
             .inspect(|(board, _)| board.set_room(board.next_ticket(), state.room()));
@@ -326,10 +335,11 @@ impl Cq {
             !state.ready.entries.is_empty() || state.unfinished != 0,
             Release,
         );
+        doorbell
     }
 
     #[cold]
-    fn raise_events(&self, state: &mut State, answered: u32) -> Result<()> {
+    fn raise_events(&self, state: &mut State, answered: u32) -> Result<Option<Doorbell>> {
         state.armed &= !answered;
         self.board
             .get()
@@ -339,7 +349,7 @@ impl Cq {
             state.waker = Some(Waker::new(self.kernel, self.handle, &self.watch)?);
         }
         let Some(waker) = &mut state.waker else {
-            return Ok(());
+            return Ok(None);
         };
         // A flush is not solicited.
         if answered == SOLICITED || answered == ANY | SOLICITED {
@@ -349,10 +359,11 @@ impl Cq {
             state.overflow_reported = true;
             waker.flood(state.ready.capacity as u32)?;
         } else if answered != 0 {
-            waker.complete()?;
+            let doorbell = waker.post()?;
             state.awaited += 1;
+            return Ok(Some(doorbell));
         }
-        Ok(())
+        Ok(None)
     }
 
     /// The waker's entry stands in for a direct completion. Waiting for it before that one is

@@ -90,6 +90,7 @@ impl Driver for Direct {
     const ABI_VERSIONS: (u32, u32) = Rxe::ABI_VERSIONS;
     const MAX_INLINE: u32 = Rxe::MAX_INLINE;
     const PROGRAM_SETS_STATE: bool = Rxe::PROGRAM_SETS_STATE;
+    const HAS_ATOMIC_WRITE: bool = Rxe::HAS_ATOMIC_WRITE;
     type UnusedData = <Rxe as Driver>::UnusedData;
 
     type Completions = Arc<Cq>;

@@ -1,6 +1,8 @@
 //! Raises a CQ's events. Programs read those straight from the kernel, so the kernel has to
 //! complete something: a request on a hidden QP that has failed, which it flushes at once.
 
+use std::sync::Arc;
+
 use super::wait;
 use crate::abi::sys::*;
 use crate::driver::{Attached, Driver, Published, QpWatch, SendRing};
@@ -17,9 +19,21 @@ const DEPTH: u32 = 15;
 pub struct Waker {
     pub qp_num: u32,
     sends: Sends,
-    watch: Watch,
+    watch: Arc<Watch>,
     /// Destroyed in this order.
     _objects: [Undo; 2],
+}
+
+/// Rings when dropped.
+pub struct Doorbell(Arc<Watch>);
+
+impl Drop for Doorbell {
+    fn drop(&mut self) {
+        if matches!(self.0.ring_doorbell(), Ok(Published::MaybeStranded)) {
+            // If this fails too the device is gone, and the program can do nothing about it.
+            let _ = self.0.flush(true);
+        }
+    }
 }
 
 impl Waker {
@@ -58,13 +72,13 @@ impl Waker {
         Ok(Self {
             qp_num: new.qp_num,
             sends: new.sends,
-            watch: new.watch,
+            watch: Arc::new(new.watch),
             _objects: [qp, pd],
         })
     }
 
-    /// Has the kernel put an entry into the CQ, soon.
-    pub fn complete(&mut self) -> Result<()> {
+    /// Posts a request. The kernel puts its entry into the CQ soon after the doorbell.
+    pub fn post(&mut self) -> Result<Doorbell> {
         let request = Request {
             wr_id: 0,
             opcode: IBV_WR_SEND,
@@ -75,16 +89,13 @@ impl Waker {
         self.sends.begin(&request)?;
         self.sends.finish();
         self.sends.publish()?;
-        if self.watch.ring_doorbell()? == Published::MaybeStranded {
-            self.watch.flush(true)?;
-        }
-        Ok(())
+        Ok(Doorbell(self.watch.clone()))
     }
 
     /// Makes an empty CQ overflow, for the kernel to report that.
     pub fn flood(&mut self, capacity: u32) -> Result<()> {
         for posted in 0..=capacity {
-            self.complete()?;
+            drop(self.post()?);
             if posted % DEPTH == DEPTH - 1 || posted == capacity {
                 wait::until(wait::LONG, || self.sends.queue().is_empty());
             }
