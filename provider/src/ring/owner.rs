@@ -8,7 +8,9 @@ use super::sync::{AtomicUsize, spin_loop, yield_now};
 const FREE: usize = 0;
 /// Held within one call. Tokens are odd.
 const BUSY: usize = 2;
-const SPINS_BEFORE_YIELDING: u32 = if cfg!(test) { 0 } else { 128 };
+/// Each pause is twice the last, so that a waiter seldom takes the owner's cache line away.
+const FIRST_PAUSE: u32 = 8;
+const LONGEST_PAUSE: u32 = if cfg!(test) { 0 } else { 128 };
 
 pub struct Owner(AtomicUsize);
 
@@ -37,14 +39,17 @@ impl Owner {
     #[cold]
     #[inline(never)]
     pub fn acquire(&self) {
-        let mut spins = 0;
-        while self.0.load(Relaxed) != FREE || !self.try_acquire() {
-            if spins == SPINS_BEFORE_YIELDING {
+        let mut pause = FIRST_PAUSE;
+        loop {
+            if pause > LONGEST_PAUSE {
                 // The owner may be waiting for this very processor.
                 yield_now();
             } else {
-                spins += 1;
-                spin_loop();
+                (0..pause).for_each(|_| spin_loop());
+                pause *= 2;
+            }
+            if self.0.load(Relaxed) == FREE && self.try_acquire() {
+                return;
             }
         }
     }
