@@ -22,6 +22,8 @@ pub trait Driver: Sized + Send + Sync + 'static {
     /// Whether a QP's state changes only by `ibv_modify_qp`, apart from failing. An iWARP QP is
     /// connected by the kernel, and only the doorbell knows whether it can send.
     const PROGRAM_SETS_STATE: bool;
+    /// If not, the context keeps no table of its regions: only that operation needs one.
+    const HAS_ATOMIC_WRITE: bool;
     /// Driver data that the kernel insists on at an open and at `reg_mr`, and that may be zeros.
     type UnusedData: Plain + Default;
 
@@ -188,6 +190,10 @@ pub trait CompletionRing: Send {
 
     /// Removes up to `limit` entries, oldest first, passing each with its position among them.
     fn take(&mut self, limit: usize, sink: impl FnMut(usize, Completion)) -> Result<usize>;
+    /// For a ring that has no window: removes the oldest entry, if that takes no call.
+    fn try_take_one(&mut self) -> Option<Completion> {
+        None
+    }
     /// For a ring whose entries are completions as they lie, apart from their flags: a window
     /// through which the extended calls read them in place, instead of taking each.
     fn window(&self) -> CompletionWindow {

@@ -114,11 +114,13 @@ impl<D: Driver> Cq<D> {
         Ok(step)
     }
 
-    /// Steps within the window, with no call. None, and nothing done, if `next_poll` is needed.
+    /// Steps with no call. None, and nothing done, if `next_poll` is needed.
     #[inline(always)]
     pub fn try_next_poll(&self) -> Option<Step> {
-        self.ring.while_parked(|_| ())?;
-        Some(self.arrive_at(self.cursor.window.step()?))
+        match self.ring.while_parked(CompletionRing::try_take_one)? {
+            Some(completion) => Some(self.arrive_at_copy(completion)),
+            None => Some(self.arrive_at(self.cursor.window.step()?)),
+        }
     }
 
     /// The batch stays open, even if there is no further completion.
@@ -160,20 +162,23 @@ impl<D: Driver> Cq<D> {
             return Ok(self.arrive_at(entry));
         }
         let mut step = Step::Empty;
-        ring.take(1, |_, it| {
-            self.cursor.set_copy([
-                it.status,
-                it.opcode,
-                it.vendor_err,
-                it.byte_len,
-                it.imm_data,
-                it.qp_num,
-                it.src_qp,
-                it.wc_flags,
-            ]);
-            step = self.arrive(it.wr_id, it.status, self.cursor.clocks);
-        })?;
+        ring.take(1, |_, completion| step = self.arrive_at_copy(completion))?;
         Ok(step)
+    }
+
+    #[inline(always)]
+    fn arrive_at_copy(&self, it: Completion) -> Step {
+        self.cursor.set_copy([
+            it.status,
+            it.opcode,
+            it.vendor_err,
+            it.byte_len,
+            it.imm_data,
+            it.qp_num,
+            it.src_qp,
+            it.wc_flags,
+        ]);
+        self.arrive(it.wr_id, it.status, self.cursor.clocks)
     }
 
     #[inline(always)]

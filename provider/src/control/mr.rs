@@ -188,24 +188,27 @@ impl<D: Driver> Context<D> {
             lkey: response.lkey,
             rkey: response.rkey,
         };
-        let mut regions = locked(&self.regions);
-        regions
-            .try_reserve(1)
-            .inspect_err(|_| drop(self.kernel.destroy(Object::Mr, keys.handle)))?;
-        regions.insert(keys.lkey, region);
-        drop(regions);
+        if D::HAS_ATOMIC_WRITE {
+            let mut regions = locked(&self.regions);
+            regions
+                .try_reserve(1)
+                .inspect_err(|_| drop(self.kernel.destroy(Object::Mr, keys.handle)))?;
+            regions.insert(keys.lkey, region);
+        }
         self.driver.add_region(keys.lkey, &region);
         Ok(keys)
     }
 
     fn forget(&self, keys: Keys) -> Option<Region> {
         self.driver.remove_region(keys.lkey);
-        locked(&self.regions).remove(&keys.lkey)
+        D::HAS_ATOMIC_WRITE.then(|| locked(&self.regions).remove(&keys.lkey))?
     }
 
     /// For a region that was just forgotten, so that there is room.
     fn remember(&self, keys: Keys, region: Region) {
-        locked(&self.regions).insert(keys.lkey, region);
+        if D::HAS_ATOMIC_WRITE {
+            locked(&self.regions).insert(keys.lkey, region);
+        }
         self.driver.add_region(keys.lkey, &region);
     }
 

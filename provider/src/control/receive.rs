@@ -84,7 +84,9 @@ impl<D: Driver> Receiver<D> {
         }
         let mut wr = first;
         loop {
-            *found_empty |= self.push_listed(wr, field).map_err(|error| (wr, error))?;
+            if self.push_listed(wr, field).map_err(|error| (wr, error))? {
+                *found_empty = true;
+            }
             let Some(next) = wr.next() else { return Ok(()) };
             wr = next;
         }

@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSliceMut};
 
-use memmap2::MmapOptions;
+use memmap2::{MmapOptions, MmapRaw};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::time::{ClockId, clock_gettime};
@@ -14,11 +14,27 @@ use crate::ring::Mapping;
 impl Kernel {
     /// Maps the ring that the driver offers at `offset`.
     pub fn map<const HEAD: usize>(self, offset: u64, length: usize) -> Result<Mapping<HEAD>> {
+        Mapping::new(self.map_raw((offset, length))?)
+    }
+
+    /// Maps a QP's send ring, and its receive ring if it has one.
+    pub fn map_qp<const HEAD: usize>(
+        self,
+        sends: (u64, usize),
+        receives: Option<(u64, usize)>,
+    ) -> Result<(Mapping<HEAD>, Option<Mapping<HEAD>>)> {
+        Mapping::pair(
+            self.map_raw(sends)?,
+            receives.map(|ring| self.map_raw(ring)).transpose()?,
+        )
+    }
+
+    fn map_raw(self, (offset, length): (u64, usize)) -> Result<MmapRaw> {
         let memory = MmapOptions::new()
             .offset(offset)
             .len(length)
             .map_raw(self.fd);
-        Mapping::new(memory.map_err(|error| mapping_error(&error, length))?)
+        memory.map_err(|error| mapping_error(&error, length))
     }
 }
 

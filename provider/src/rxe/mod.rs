@@ -37,6 +37,7 @@ impl Driver for Rxe {
     const ABI_VERSIONS: (u32, u32) = rxe::ABI_VERSIONS;
     const MAX_INLINE: u32 = rxe::MAX_INLINE;
     const PROGRAM_SETS_STATE: bool = true;
+    const HAS_ATOMIC_WRITE: bool = true;
     type UnusedData = ();
 
     type Completions = Completions;
@@ -106,12 +107,9 @@ impl Driver for Rxe {
 
     fn create_qp(&self, spec: &QpSpec, _: Attached<'_, Self>) -> Result<NewQp<Self>> {
         let (qp, qp_num, mut cap, [rq, sq]) = self.kernel.create_qp::<[MapInfo; 2]>(spec)?;
-        let sends = Queue::map(self.kernel, sq)?;
-        let receives = spec
-            .srq
-            .is_none()
-            .then(|| Queue::map(self.kernel, rq))
-            .transpose()?;
+        let [rq, sq] = [rq, sq].map(|info| (info.offset, info.size as usize));
+        let (sends, receives) = self.kernel.map_qp(sq, spec.srq.is_none().then_some(rq))?;
+        let (sends, receives) = (Queue::new(sends)?, receives.map(Queue::new).transpose()?);
         // Linux 6.1 rounds the depths up without saying so.
         cap.max_send_wr = sends.capacity();
         cap.max_recv_wr = receives.as_ref().map_or(0, Queue::capacity);

@@ -80,11 +80,10 @@ impl CompletionRing for Completions {
         while count < limit {
             let entry = slots.slot(cursor);
             let Some(control) = filled(entry) else { break };
-            let (wr_id, qp_id) = (entry.read::<0, u64>(), entry.read::<QP_ID, u64>());
-            ownership(entry).set(0);
+            let completion = consume(entry, control);
             cursor = cursor.wrapping_add(1);
-            if u32::from(control.status) != SIW_WC_WR_FLUSH_ERR || wr_id != WAKE_UP_ID {
-                sink(count, translate(wr_id, qp_id as u32, control));
+            if u32::from(control.status) != SIW_WC_WR_FLUSH_ERR || completion.wr_id != WAKE_UP_ID {
+                sink(count, completion);
                 count += 1;
             }
         }
@@ -97,6 +96,16 @@ impl CompletionRing for Completions {
             count += 1;
         }
         Ok(count)
+    }
+
+    #[inline(always)]
+    fn try_take_one(&mut self) -> Option<Completion> {
+        let cursor = self.0.cursor.load(Relaxed);
+        let entry = self.0.slots.slot(cursor);
+        let control = filled(entry).filter(|it| u32::from(it.status) == SIW_WC_SUCCESS)?;
+        let completion = consume(entry, control);
+        self.0.cursor.store(cursor.wrapping_add(1), Relaxed);
+        Some(completion)
     }
 
     fn purge(&mut self, qp_num: u32) {
@@ -125,6 +134,14 @@ impl CompletionRing for Completions {
 fn filled(entry: Slot<'_, SIZE>) -> Option<CompletionControl> {
     let control: CompletionControl = from_word(ownership(entry).get());
     (control.flags != 0).then_some(control)
+}
+
+/// Reads a filled entry, and gives its slot back to the kernel.
+#[inline(always)]
+fn consume(entry: Slot<'_, SIZE>, control: CompletionControl) -> Completion {
+    let (wr_id, qp_id) = (entry.read::<0, u64>(), entry.read::<QP_ID, u64>());
+    ownership(entry).set(0);
+    translate(wr_id, qp_id as u32, control)
 }
 
 #[inline(always)]

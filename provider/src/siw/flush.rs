@@ -49,7 +49,7 @@ impl Flusher {
         };
         let (_destroyed_on_return, _, _, response) = self.kernel.create_qp::<QpResponse>(&spec)?;
         let queue = WorkQueue::map(self.kernel, response.rq_key, response.num_rqe, None)?;
-        Receives(queue).push(WAKE_UP_ID, &[], 0).map(drop)
+        Receives::new(queue).push(WAKE_UP_ID, &[], 0).map(drop)
     }
 }
 

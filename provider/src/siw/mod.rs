@@ -34,6 +34,7 @@ impl Driver for Siw {
     const ABI_VERSIONS: (u32, u32) = siw::ABI_VERSIONS;
     const MAX_INLINE: u32 = siw::MAX_INLINE;
     const PROGRAM_SETS_STATE: bool = false;
+    const HAS_ATOMIC_WRITE: bool = false;
     type UnusedData = [u32; 2];
 
     type Completions = Completions;
@@ -91,17 +92,23 @@ impl Driver for Siw {
                 cq: cq.clone(),
             })
         };
-        let sends = WorkQueue::map(
-            kernel,
-            response.sq_key,
+        let (sends, receives) = kernel.map_qp(
+            (response.sq_key, cap.max_send_wr as usize * siw::send::SIZE),
+            Some((
+                response.rq_key,
+                cap.max_recv_wr as usize * siw::receive::SIZE,
+            ))
+            .filter(|&(_, length)| length != 0),
+        )?;
+        let sends = WorkQueue::new(
+            sends,
             cap.max_send_wr,
             flusher(attached.send_cq, spec.send_cq),
         )?;
-        let receives = (cap.max_recv_wr != 0)
-            .then(|| {
-                WorkQueue::map(
-                    kernel,
-                    response.rq_key,
+        let receives = receives
+            .map(|ring| {
+                WorkQueue::new(
+                    ring,
                     cap.max_recv_wr,
                     flusher(attached.recv_cq, spec.recv_cq),
                 )
@@ -114,13 +121,13 @@ impl Driver for Siw {
             cap,
             watch: Watch::new(kernel, handle, sends.clone(), receives.clone()),
             sends: Sends::new(kernel, handle, sends, spec.signal_all),
-            receives: receives.map(Receives),
+            receives: receives.map(Receives::new),
         })
     }
 
     fn create_srq(&self, spec: &SrqSpec) -> Result<NewSrq<Self>> {
         let (srq, max_sge, response) = self.kernel.create_srq::<SrqResponse>(spec)?;
-        let ring = Receives(WorkQueue::map(
+        let ring = Receives::new(WorkQueue::map(
             self.kernel,
             response.srq_key,
             response.num_rqe,

@@ -9,7 +9,7 @@ use crate::abi::siw::{CONTROL, EntryControl};
 use crate::error::Result;
 use crate::kernel::Kernel;
 use crate::ring::order::Ownership;
-use crate::ring::{Slot, Slots, from_word, to_word};
+use crate::ring::{Mapping, Slot, Slots, from_word, to_word};
 
 pub struct WorkQueue<const SIZE: usize> {
     pub slots: Slots<0, SIZE>,
@@ -28,9 +28,12 @@ impl<const SIZE: usize> WorkQueue<SIZE> {
         count: u32,
         flusher: Option<Flusher>,
     ) -> Result<Arc<Self>> {
-        let slots = Slots::new(kernel.map(key, count as usize * SIZE)?, count, SIZE as u32)?;
+        Self::new(kernel.map(key, count as usize * SIZE)?, count, flusher)
+    }
+
+    pub fn new(mapping: Mapping, count: u32, flusher: Option<Flusher>) -> Result<Arc<Self>> {
         Ok(Arc::try_new(Self {
-            slots,
+            slots: Slots::new(mapping, count, SIZE as u32)?,
             published: AtomicU32::new(0),
             closed: AtomicBool::new(false),
             flusher,

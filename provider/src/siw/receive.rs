@@ -11,13 +11,25 @@ use crate::abi::verbs::Sge;
 use crate::driver::ReceiveRing;
 use crate::error::{Errno, Result};
 use crate::kernel::Kernel;
+use crate::ring::Slots;
 
-pub struct Receives(pub Arc<WorkQueue<SIZE>>);
+pub struct Receives {
+    queue: Arc<WorkQueue<SIZE>>,
+    /// The queue's, here so that they stay in registers throughout a list.
+    slots: Slots<0, SIZE>,
+}
+
+impl Receives {
+    pub fn new(queue: Arc<WorkQueue<SIZE>>) -> Self {
+        let slots = queue.slots.clone();
+        Self { queue, slots }
+    }
+}
 
 impl ReceiveRing for Receives {
     #[inline(always)]
     fn push(&mut self, wr_id: u64, sges: &[Sge], _: u32) -> Result<bool> {
-        let (queue, slots) = (&*self.0, self.0.slots.view());
+        let (queue, slots) = (&*self.queue, self.slots.view());
         let index = queue.published.load(Relaxed);
         let entry = slots.slot(index);
         if control(entry).flags != 0 {
@@ -53,6 +65,8 @@ impl ReceiveRing for Receives {
             EOPNOTSUPP,
             "siw cannot resize an SRQ"
         );
-        kernel.modify_srq::<()>(&change).map(|()| self.0.capacity())
+        kernel
+            .modify_srq::<()>(&change)
+            .map(|()| self.queue.capacity())
     }
 }

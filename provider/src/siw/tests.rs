@@ -53,7 +53,7 @@ proptest! {
         let (kernel, cq) = (device.kernel(), new_cq(&device, 64));
         let queue = WorkQueue::map(kernel, 0, slots, Some(Flusher { kernel, pd: 0, qp_num: 7, cq_handle: 0, cq: cq.clone() })).unwrap();
         queue.published.store(start, Relaxed);
-        let (mut ring, mut model, mut kernel_index) = (Receives(queue.clone()), VecDeque::new(), start);
+        let (mut ring, mut model, mut kernel_index) = (Receives::new(queue.clone()), VecDeque::new(), start);
         for (wr_id, post) in (0..).zip(steps) {
             if post {
                 let expected = (model.len() < slots as usize).then_some(model.is_empty());

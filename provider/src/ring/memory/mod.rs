@@ -3,6 +3,7 @@
 //! which is copied a word at a time.
 #![allow(unsafe_code)]
 
+mod pages;
 mod window;
 
 use std::marker::PhantomData;
@@ -12,6 +13,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use memmap2::MmapRaw;
 use triomphe::Arc;
 
+use self::pages::Pages;
 pub use self::window::Window;
 use crate::abi::Plain;
 use crate::error::Result;
@@ -22,31 +24,44 @@ const WORD: usize = size_of::<u64>();
 #[derive(Clone)]
 pub struct Mapping<const HEAD: usize = 0> {
     start: *const u8,
-    memory: Arc<MmapRaw>,
+    length: usize,
+    pages: Arc<Pages>,
 }
 
-// SAFETY: `start` points into `memory`, which is `Send`, and is used for atomic accesses only.
+// SAFETY: `start` points into `pages`, which is `Send`, and is used for atomic accesses only.
 unsafe impl<const HEAD: usize> Send for Mapping<HEAD> {}
 // SAFETY: as for `Send`.
 unsafe impl<const HEAD: usize> Sync for Mapping<HEAD> {}
 
 impl<const HEAD: usize> Mapping<HEAD> {
     pub fn new(memory: MmapRaw) -> Result<Self> {
-        require!(
-            memory.len() >= HEAD,
-            EPROTO,
-            "the kernel's ring is smaller than its header"
-        );
-        Ok(Self {
-            start: memory.as_ptr(),
-            memory: Arc::try_new(memory)?,
-        })
+        Self::pair(memory, None).map(|(only, _)| only)
+    }
+
+    /// Two mappings that stay until the last clone of either is dropped.
+    pub fn pair(first: MmapRaw, second: Option<MmapRaw>) -> Result<(Self, Option<Self>)> {
+        let extent = |memory: &MmapRaw| {
+            require!(
+                memory.len() >= HEAD,
+                EPROTO,
+                "the kernel's ring is smaller than its header"
+            );
+            Ok((memory.as_ptr(), memory.len()))
+        };
+        let extents = (extent(&first)?, second.as_ref().map(extent).transpose()?);
+        let pages = Arc::try_new(Pages(Some(first), second))?;
+        let mapping = |(start, length)| Self {
+            start,
+            length,
+            pages: pages.clone(),
+        };
+        Ok((mapping(extents.0), extents.1.map(mapping)))
     }
 
     #[inline(always)]
     pub fn header<const OFFSET: usize>(&self) -> &AtomicU32 {
         const { assert!(OFFSET.is_multiple_of(4) && OFFSET + 4 <= HEAD) };
-        // SAFETY: aligned, and within the length that `new` checked.
+        // SAFETY: aligned, and within the length that `pair` checked.
         unsafe { &*self.start.add(OFFSET).cast() }
     }
 
@@ -54,13 +69,13 @@ impl<const HEAD: usize> Mapping<HEAD> {
     #[inline(always)]
     pub fn head(&self) -> Slot<'_, HEAD> {
         const { assert!(HEAD.is_multiple_of(WORD)) };
-        // SAFETY: aligned, and within the length that `new` checked.
+        // SAFETY: aligned, and within the length that `pair` checked.
         Slot(unsafe { std::slice::from_raw_parts(self.start.cast(), HEAD / WORD) })
     }
 
     /// The word at an offset that is known only at run time.
     pub fn word_at(&self, offset: usize) -> Option<&AtomicU32> {
-        let inside = offset.is_multiple_of(4) && offset < self.memory.len() / 4 * 4;
+        let inside = offset.is_multiple_of(4) && offset < self.length / 4 * 4;
         // SAFETY: aligned and inside the mapping.
         inside.then(|| unsafe { &*self.start.add(offset).cast() })
     }
@@ -78,7 +93,7 @@ impl<const HEAD: usize, const MIN: usize> Slots<HEAD, MIN> {
     /// Checks the shape that the kernel gave against the mapping, once.
     pub fn new(mapping: Mapping<HEAD>, count: u32, stride: u32) -> Result<Self> {
         const { assert!(HEAD.is_multiple_of(WORD) && MIN.is_multiple_of(WORD)) };
-        let (size, length) = (stride as usize, mapping.memory.len());
+        let (size, length) = (stride as usize, mapping.length);
         require!(
             count.is_power_of_two()
                 && size >= MIN
@@ -203,6 +218,8 @@ impl<'a, const MIN: usize> Slot<'a, MIN> {
     #[inline(always)]
     pub fn write_list<const OFFSET: usize, T: Plain>(self, items: impl Iterator<Item = T>) {
         let (start, room) = self.tail::<OFFSET>();
+        // No change, but the compiler then knows that short lists fit.
+        let room = room.max(MIN - OFFSET);
         for (index, item) in items.take(room / size_of::<T>()).enumerate() {
             // SAFETY: no more items are taken than fit.
             unsafe { store(start.byte_add(index * size_of::<T>()), item) };

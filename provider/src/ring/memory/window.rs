@@ -3,10 +3,9 @@
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
-use memmap2::MmapRaw;
 use triomphe::Arc;
 
-use super::{Slot, Slots, WORD};
+use super::{Pages, Slot, Slots, WORD};
 
 /// A run of entries of one ring. Both pointers are null or point at entries of that ring, which
 /// stays mapped, so even calls that race read nothing else.
@@ -16,7 +15,7 @@ pub struct Window<const MIN: usize> {
     last: AtomicPtr<u8>,
     stride: usize,
     first_slot: AtomicPtr<u8>,
-    _mapping: Option<Arc<MmapRaw>>,
+    _mapping: Option<Arc<Pages>>,
 }
 
 impl<const MIN: usize> Window<MIN> {
@@ -27,7 +26,7 @@ impl<const MIN: usize> Window<MIN> {
         }
         let (first_slot, _mapping) = (
             address(slots.slot(0)).into(),
-            Some(slots.mapping.memory.clone()),
+            Some(slots.mapping.pages.clone()),
         );
         Self {
             stride: slots.stride(),
