@@ -31,11 +31,11 @@ ucx() {
     wait $!
 }
 
-# rping_round COUNT: microseconds for each ping, connecting included.
+# rping_round COUNT OPTION...: microseconds for each ping, connecting included.
 rping_round() {
-    serve rping -s -p $port -C "$1"
+    serve rping -s -p $port -C "$@"
     local start=${EPOCHREALTIME/[.,]/}
-    rping -c -a "$ADDR" -p $port -C "$1" -V
+    rping -c -a "$ADDR" -p $port -C "$@" -V
     echo $(((${EPOCHREALTIME/[.,]/} - start) / $1))
     wait $!
 }

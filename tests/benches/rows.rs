@@ -99,7 +99,8 @@ impl Row {
     }
 
     /// Puts something other than ferroce in the subject's place.
-    fn reference(mut self, command: &str) -> Self {
+    fn reference(mut self, name: &str, command: &str) -> Self {
+        self.name = format!("{name}:{}", self.name);
         self.subject = Probe {
             server: Server::Stock,
             command: command.into(),
@@ -230,7 +231,13 @@ const KIB_64: u32 = 64 << 10;
 
 /// A row of perftest: the rate of small messages, the bandwidth of large ones, or median latency.
 fn perftest(test: &str, bytes: u32, options: &str) -> Row {
-    let count = ((64 << 20) / bytes).clamp(10, 10_000);
+    // Through the connection manager it is mostly siw, which is six times as fast as rxe.
+    let total: u32 = if options.contains("-R") {
+        256 << 20
+    } else {
+        64 << 20
+    };
+    let count = (total / bytes).clamp(10, 10_000);
     let (column, unit, count, flags) = match test.ends_with("lat") {
         true => (5, US, count.min(2000) / 2, ""),
         false if bytes <= 64 => (5, MILLION_S, count, " --noPeak"),
@@ -262,6 +269,10 @@ fn perftests(options: &str) -> Vec<Row> {
         rows.extend(sizes.map(|bytes| perftest(&format!("{operation}_bw"), bytes, options)));
         rows.push(perftest(&format!("{operation}_lat"), 64, options));
     }
+    // Stock against itself, which shows how much a ratio owes to chance.
+    let row = perftest("write_bw", KIB_64, options);
+    let again = format!("{} # again", row.baseline.command);
+    rows.push(row.reference("stock", &again));
     rows
 }
 
@@ -286,6 +297,7 @@ fn direct() -> Vec<Row> {
         perftest("send_bw", 8 << 20, ""),
         perftest("write_bw", 8 << 20, ""),
         Row::new("rping", ("rping_round 1000".into(), US)),
+        Row::new("rping,60KiB", ("rping_round 200 -S 61440".into(), US)),
     ];
     let references = [
         (
@@ -293,6 +305,18 @@ fn direct() -> Vec<Row> {
             "write_bw",
             KIB_64,
             "verbs-bench vm_write size=65536",
+        ),
+        (
+            "process_vm_writev",
+            "write_bw",
+            64,
+            "verbs-bench vm_write size=64 | awk '{ print $1 * 2^20 / 64e6 }'",
+        ),
+        (
+            "process_vm_writev",
+            "write_bw",
+            8 << 20,
+            "verbs-bench vm_write size=8388608",
         ),
         (
             "ucx",
@@ -308,13 +332,8 @@ fn direct() -> Vec<Row> {
         ),
         ("ucx", "send_lat", 64, "ucx 4 -t tag_lat -s 64 -n 50000"),
     ];
-    let references = references.map(|(name, test, bytes, command)| {
-        let row = perftest(test, bytes, "").reference(command);
-        Row {
-            name: format!("{name}:{}", row.name),
-            ..row
-        }
-    });
+    let references = references
+        .map(|(name, test, bytes, command)| perftest(test, bytes, "").reference(name, command));
     rows.map(Row::direct)
         .into_iter()
         .chain(references)

@@ -6,11 +6,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <sys/uio.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { OBJECTS = 40, MANY_QPS = 1000, COPIES = 2000 };
+enum { OBJECTS = 40, MANY_QPS = 1000, MOST_COPIES = 2000, MOST_BYTES = 128 << 20 };
 
 /* Microseconds for each object, of a statement run once for each with its index `i`. */
 #define TIME_EACH(statement) ({ \
@@ -117,21 +118,23 @@ double vm_write_bandwidth(void)
 	struct iovec block = { memalign(4096, options.size), options.size };
 
 	CHECK(block.iov_base);
-	memset(block.iov_base, 1, block.iov_len);
 	pid_t child = fork();
 	CHECK(child >= 0);
-	while (!child)
-		pause();
+	/* After the fork, so that each has pages of its own. */
+	memset(block.iov_base, 1, block.iov_len);
+	if (!child)
+		raise(SIGSTOP);
+	CHECK(waitpid(child, NULL, WUNTRACED) == child);
 
-	int copied = 0;
+	int copies = MIN(MOST_COPIES, MOST_BYTES / options.size), copied = 0;
 	double start = now_ns();
-	while (copied < COPIES && process_vm_writev(child, &block, 1, &block, 1, 0) == options.size)
+	while (copied < copies && process_vm_writev(child, &block, 1, &block, 1, 0) == options.size)
 		copied++;
 	double seconds = (now_ns() - start) / 1e9;
 
 	kill(child, SIGKILL);
 	waitpid(child, NULL, 0);
 	free(block.iov_base);
-	CHECK(copied == COPIES);
-	return (double)COPIES * options.size / (1 << 20) / seconds;
+	CHECK(copied == copies);
+	return (double)copies * options.size / (1 << 20) / seconds;
 }
