@@ -68,9 +68,11 @@ fn cases_of(line: &str) -> Vec<Case> {
 }
 
 fn compare(guest: &mut Guest, command: &str, stock_command: &str) -> Result<()> {
-    let ours = guest.run(command)?.stdout;
+    // Gathered in the guest first: each small write to the host's folder takes milliseconds.
+    let gathered = |command| format!("trap 'cat transcript' EXIT; {command} >transcript");
+    let ours = guest.run(&gathered(command))?.stdout;
     guest.serve(Provider::Stock);
-    let theirs = guest.run(stock_command)?.stdout;
+    let theirs = guest.run(&gathered(stock_command))?.stdout;
     ensure!(!theirs.is_empty(), "the case printed nothing to compare");
     let difference = ours.lines().zip(theirs.lines()).find(|(a, b)| a != b);
     ensure!(ours == theirs, "ferroce, then stock: {difference:#?}");
