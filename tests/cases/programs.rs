@@ -70,11 +70,13 @@ impl Exchange {
 }
 
 /// Failures that stock has just as often. These alone are tried again.
-const OTHERS_RACES: [&str; 2] = [
+const OTHERS_RACES: [&str; 3] = [
     // With -R, perftest's client can be ready for its second connection before the server listens.
     "Failed to connect RDMA CM events",
     // See `fail_on_lost_acknowledgement`.
     "the kernel keeps resending to a QP that has disconnected",
+    // ucmatose's server sends first, which siw refuses if it reads that together with the reply.
+    "cmatose: event: RDMA_CM_EVENT_CONNECT_ERROR, error: -22",
 ];
 
 fn past_others_races(mut attempt: impl FnMut() -> Result<()>) -> Result<()> {
