@@ -21,6 +21,7 @@ mod kernel;
 mod library;
 #[cfg(panic = "abort")]
 mod no_unwinding;
+mod placement;
 mod request;
 mod ring;
 mod rxe;

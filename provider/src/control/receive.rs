@@ -10,6 +10,7 @@ use crate::abi::verbs::Sge;
 use crate::driver::{Driver, ReceiveRing};
 use crate::error::{Errno, Error, Result};
 use crate::explain;
+use crate::placement::keep_on_one_page;
 use crate::request::{check_count, total_length};
 
 /// A linked list of work requests, from the one at hand on.
@@ -79,6 +80,7 @@ impl<D: Driver> Receiver<D> {
         field: &'static str,
         found_empty: &mut bool,
     ) -> Posted<'a, W> {
+        keep_on_one_page::<11>();
         if let Some(ring) = &mut self.ring {
             ring.recover().map_err(|error| (first, error))?;
         }

@@ -12,6 +12,7 @@ use crate::control::qp::Qp;
 use crate::control::send::{Draft, Sender};
 use crate::driver::Driver;
 use crate::error::Result;
+use crate::placement::keep_on_one_page;
 use crate::request::Operands;
 
 /// Every call is filled in, whichever operations the program named, so that none is a null jump.
@@ -55,10 +56,12 @@ pub fn fill_calls<D: Driver>(qp: &mut libibverbs::Qp, mask_offset: usize) {
 }
 
 extern "C" fn wr_start<D: Driver>(qp: &Qp<D>) {
+    keep_on_one_page::<9>();
     qp.start_batch();
 }
 
 extern "C" fn wr_complete<D: Driver>(qp: &Qp<D>) -> c_int {
+    keep_on_one_page::<11>();
     qp.complete_batch()
         .map_or_else(|error| error.report("ibv_wr_complete", qp), |()| 0)
 }
@@ -68,6 +71,7 @@ extern "C" fn wr_abort<D: Driver>(qp: &Qp<D>) {
 }
 
 extern "C" fn wr_send<D: Driver>(qp: &Qp<D>) {
+    keep_on_one_page::<10>();
     qp.add_request(IBV_WR_SEND, || Ok((0, Operands::None)));
 }
 
@@ -84,6 +88,7 @@ extern "C" fn wr_local_inv<D: Driver>(qp: &Qp<D>, rkey: u32) {
 }
 
 extern "C" fn wr_rdma_write<D: Driver>(qp: &Qp<D>, rkey: u32, addr: u64) {
+    keep_on_one_page::<10>();
     qp.add_request(IBV_WR_RDMA_WRITE, || {
         Ok((0, Operands::Remote { addr, rkey }))
     });
@@ -96,6 +101,7 @@ extern "C" fn wr_rdma_write_imm<D: Driver>(qp: &Qp<D>, rkey: u32, addr: u64, imm
 }
 
 extern "C" fn wr_rdma_read<D: Driver>(qp: &Qp<D>, rkey: u32, addr: u64) {
+    keep_on_one_page::<10>();
     qp.add_request(IBV_WR_RDMA_READ, || {
         Ok((0, Operands::Remote { addr, rkey }))
     });
@@ -229,6 +235,7 @@ fn set_inline<D: Driver>(
 
 /// Every send queue has room for one SGE.
 extern "C" fn wr_set_sge<D: Driver>(qp: &Qp<D>, lkey: u32, addr: u64, length: u32) {
+    keep_on_one_page::<9>();
     set_data(
         qp,
         #[inline(always)]
@@ -250,6 +257,7 @@ extern "C" fn wr_set_sge_list<D: Driver>(qp: &Qp<D>, count: i64, list: ListArg<S
 }
 
 extern "C" fn wr_set_inline_data<D: Driver>(qp: &Qp<D>, addr: *mut c_void, length: usize) {
+    keep_on_one_page::<10>();
     set_data(
         qp,
         #[inline(always)]

@@ -19,10 +19,12 @@ use crate::control::poll::Taken;
 use crate::driver::{CompletionRing, Driver};
 use crate::error::Result;
 use crate::flags::check_known;
+use crate::placement::keep_on_one_page;
 
 type Output = ListArg<MaybeUninit<Completion>>;
 
 pub extern "C" fn poll_cq<D: Driver>(cq: &Cq<D>, limit: c_int, out: Output) -> c_int {
+    keep_on_one_page::<9>();
     if cq.needs_attention() {
         poll_slowly(cq, limit, out)
     } else if cq.is_empty() {
@@ -36,6 +38,7 @@ pub extern "C" fn poll_cq<D: Driver>(cq: &Cq<D>, limit: c_int, out: Output) -> c
 
 #[inline(never)]
 extern "C" fn poll_many<D: Driver>(cq: &Cq<D>, limit: c_int, out: Output) -> c_int {
+    keep_on_one_page::<10>();
     poll_quickly(cq, limit, out)
 }
 
@@ -84,6 +87,7 @@ extern "C" fn count_with_failures<D: Driver>(cq: &Cq<D>, completions: &[Completi
 }
 
 extern "C" fn start_poll<D: Driver>(cq: &Cq<D>, attr: Option<&ibv_poll_cq_attr>) -> c_int {
+    keep_on_one_page::<7>();
     let comp_mask = attr.map_or(0, |attr| attr.comp_mask);
     if comp_mask == 0 && !cq.needs_attention() && cq.is_empty() {
         libc::ENOENT
@@ -94,6 +98,7 @@ extern "C" fn start_poll<D: Driver>(cq: &Cq<D>, attr: Option<&ibv_poll_cq_attr>)
 
 #[inline(never)]
 extern "C" fn start_busy_poll<D: Driver>(cq: &Cq<D>, comp_mask: u32) -> c_int {
+    keep_on_one_page::<10>();
     let start = || {
         check_known(comp_mask, 0, "comp_mask")?;
         cq.start_poll()
@@ -102,6 +107,7 @@ extern "C" fn start_busy_poll<D: Driver>(cq: &Cq<D>, comp_mask: u32) -> c_int {
 }
 
 extern "C" fn next_poll<D: Driver>(cq: &Cq<D>) -> c_int {
+    keep_on_one_page::<9>();
     match cq.try_next_poll() {
         Some(step) => found("ibv_next_poll", cq, Ok(step)),
         None => next_poll_slowly(cq),
@@ -114,6 +120,7 @@ extern "C" fn next_poll_slowly<D: Driver>(cq: &Cq<D>) -> c_int {
 }
 
 extern "C" fn end_poll<D: Driver>(cq: &Cq<D>) {
+    keep_on_one_page::<8>();
     cq.end_poll();
 }
 

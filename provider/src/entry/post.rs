@@ -15,6 +15,7 @@ use crate::control::send::Sender;
 use crate::control::srq::Srq;
 use crate::driver::Driver;
 use crate::error::{Error, Result};
+use crate::placement::keep_on_one_page;
 use crate::request::{Opcodes, Request};
 
 type BadWr<'a, 'b, W> = Option<&'b mut MaybeUninit<Option<&'a W>>>;
@@ -54,6 +55,7 @@ pub extern "C" fn post_send<'a, D: Driver>(
     list: Option<&'a SendWr>,
     bad_wr: BadWr<'a, '_, SendWr>,
 ) -> c_int {
+    keep_on_one_page::<12>();
     post_list(
         "ibv_post_send",
         qp,
@@ -113,6 +115,7 @@ pub extern "C" fn post_recv<'a, D: Driver>(
     list: Option<&'a RecvWr>,
     bad_wr: BadWr<'a, '_, RecvWr>,
 ) -> c_int {
+    keep_on_one_page::<9>();
     receive::<_, false>(qp, list, bad_wr)
 }
 
@@ -121,6 +124,7 @@ pub extern "C" fn post_srq_recv<'a, D: Driver>(
     list: Option<&'a RecvWr>,
     bad_wr: BadWr<'a, '_, RecvWr>,
 ) -> c_int {
+    keep_on_one_page::<9>();
     receive::<_, true>(srq, list, bad_wr)
 }
 
@@ -157,6 +161,7 @@ extern "C" fn receive_list<'a, Q: Receiving + Display, const SHARED: bool>(
     list: Option<&'a RecvWr>,
     bad_wr: BadWr<'a, '_, RecvWr>,
 ) -> c_int {
+    keep_on_one_page::<9>();
     let verb = if SHARED {
         "ibv_post_srq_recv"
     } else {
