@@ -1,11 +1,11 @@
 /* The cost of control verbs, of starting, and of memory; and the limit for copies between processes. */
 #include "bench.h"
 
-#include <malloc.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/param.h>
 #include <sys/uio.h>
 #include <sys/wait.h>
@@ -115,9 +115,9 @@ double memory_per_qp(void)
 
 double vm_write_bandwidth(void)
 {
-	struct iovec block = { memalign(4096, options.size), options.size };
+	struct iovec block = { mmap(NULL, options.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), options.size };
 
-	CHECK(block.iov_base);
+	CHECK(block.iov_base != MAP_FAILED);
 	pid_t child = fork();
 	CHECK(child >= 0);
 	/* After the fork, so that each has pages of its own. */
@@ -134,7 +134,7 @@ double vm_write_bandwidth(void)
 
 	kill(child, SIGKILL);
 	waitpid(child, NULL, 0);
-	free(block.iov_base);
+	munmap(block.iov_base, block.iov_len);
 	CHECK(copied == copies);
 	return (double)copies * options.size / (1 << 20) / seconds;
 }
