@@ -73,9 +73,11 @@ DIRECT_CASE(follows_an_iova)
 {
 	set_direct(true);
 	PAIR();
-	struct ibv_mr *mr = MADE(ibv_reg_mr_iova(b->pd, b->buffer + 4096, 4096, 1 << 20, ALL_ACCESS));
-	OK(PACKETS(a, check_remote_write(a, mr->rkey, (1 << 20) + 3996, b->buffer + 8092, true)));
-	check_remote_write(a, mr->rkey, (1 << 20) + 3997, b->buffer + 8093, false);
+	/* The kernel wants the address's offset within a page, of whatever size. */
+	enum { IOVA = (1 << 20) + 4096 };
+	struct ibv_mr *mr = MADE(ibv_reg_mr_iova(b->pd, b->buffer + 4096, 4096, IOVA, ALL_ACCESS));
+	OK(PACKETS(a, check_remote_write(a, mr->rkey, IOVA + 3996, b->buffer + 8092, true)));
+	check_remote_write(a, mr->rkey, IOVA + 3997, b->buffer + 8093, false);
 }
 
 static void connect_by_gids(struct side *s, struct side *peer, int own, int peers)
