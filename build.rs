@@ -1,4 +1,4 @@
-//! Reads the distribution's public headers, and checks our own declarations against them.
+//! Builds the `abi` crate: reads the public headers, and checks our own declarations against them.
 
 use std::{env, error::Error, fs, path::PathBuf};
 
@@ -15,15 +15,11 @@ mod siw;
 mod verbs;
 
 fn main() -> Result<(), Box<dyn Error>> {
-    println!("cargo::rerun-if-changed=abi");
-    if env::var("CARGO_CFG_TARGET_ENV")? == "gnu" {
-        // Spares every program the loading of libgcc_s, which only a panic's backtrace would use.
-        println!("cargo::rustc-link-lib=static:-bundle,+whole-archive=gcc_eh");
-    }
+    println!("cargo::rerun-if-changed=.");
     let out = PathBuf::from(env::var("OUT_DIR")?);
 
     let bindings = bindgen::builder()
-        .header("abi/headers.h")
+        .header("headers.h")
         .allowlist_type("(ibv|verbs|ib_uverbs|uverbs|rdma_driver|rxe|siw)_.*")
         .allowlist_var("(IBV|IB_UVERBS|IB_USER_VERBS|UVERBS|RDMA)_.*")
         .blocklist_type("pthread_mutex_t|pthread_cond_t|timespec")
@@ -41,7 +37,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     fs::write(&source, checks::c_source(&|name| bindings.contains(name)))?;
     cc::Build::new()
         .file(source)
-        .include("abi")
+        .include(".")
         .cargo_metadata(false)
         .try_compile_intermediates()?;
     Ok(())

@@ -8,7 +8,7 @@ use std::ffi::CStr;
 use crate::abi::verbs::{Completion, Sge};
 use crate::abi::{Plain, rxe::AddressVector, sys};
 use crate::error::Result;
-use crate::kernel::{CqSpec, Kernel, QpSpec, Region, SrqSpec};
+use crate::kernel::{CqSpec, Kernel, QpSpec, SrqSpec};
 use crate::request::{Opcodes, Request};
 use crate::ring::{Slot, Window};
 
@@ -35,21 +35,7 @@ pub trait Driver: Sized + Send + Sync + 'static {
     /// What a QP needs to know of its SRQ.
     type SrqWatch: Send + Sync;
 
-    /// Asked when a context opens, of a driver that may serve in another's place.
-    fn is_wanted() -> bool {
-        true
-    }
-
     fn open(kernel: Kernel) -> Result<Self>;
-
-    /// The context is closing, perhaps with objects that were not destroyed. The device is still open.
-    fn close(&self) {}
-
-    /// The kernel has a region under this key.
-    fn add_region(&self, _lkey: u32, _region: &Region) {}
-
-    /// The region is about to be deregistered or changed. If that fails it is added again.
-    fn remove_region(&self, _lkey: u32) {}
 
     /// The operations of a QP of this type, or none if there is no such QP. `device_flags` are
     /// the device's extended capability flags.
@@ -174,11 +160,6 @@ pub trait QpWatch: Send + Sync {
 
     /// Applies `ibv_modify_qp`.
     fn modify(&self, change: &sys::ib_uverbs_modify_qp) -> Result<()>;
-
-    /// A query or an event is about to tell the program that the QP has failed.
-    fn before_reporting_failure(&self) {}
-
-    fn before_destroying(&self) {}
 }
 
 pub type CompletionSlot<'a> = Slot<'a, { size_of::<Completion>() }>;

@@ -9,10 +9,9 @@ mod log;
 #[macro_use]
 mod error;
 
-#[path = "../../abi/mod.rs"]
-mod abi;
+use ferroce_abi as abi;
+
 mod control;
-mod direct;
 mod driver;
 mod entry;
 mod explain;
@@ -42,8 +41,8 @@ extern "C" fn register_drivers() {
     log::configure();
     match library::Library::find() {
         Ok(library) => {
-            entry::register::<rxe::Rxe, direct::Direct>(library);
-            entry::register::<siw::Siw, siw::Siw>(library);
+            entry::register::<rxe::Rxe>(library);
+            entry::register::<siw::Siw>(library);
             info!(
                 "version {} registered with libibverbs: {library}",
                 env!("CARGO_PKG_VERSION")

@@ -48,9 +48,6 @@ fn cases_of(line: &str) -> Vec<Case> {
         Case::script(title, command)
     };
     case = on_its_device(case.on(&releases)).deadline(600);
-    if marked("kernel-path") {
-        case = case.env("FERROCE_DIRECT", "0");
-    }
     if marked("slow") {
         return vec![case.slow().deadline(3600)];
     }

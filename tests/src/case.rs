@@ -8,7 +8,7 @@ use std::time::Duration;
 type Body = dyn Fn(&mut [Guest]) -> Result<()> + Send + Sync;
 
 /// Unless told otherwise, a case runs on ferroce and an rxe device: on Debian 12 and sid in
-/// `make test`, and also on Debian 13, Linux 5.10 and the direct path in `make test-all`.
+/// `make test`, and also on Debian 13 and Linux 5.10 in `make test-all`.
 #[derive(Clone)]
 pub struct Case {
     name: String,
@@ -163,24 +163,8 @@ impl Case {
                 self.quick_releases.contains(&release),
                 self.clone(),
             ));
-            if release == Release::Debian13 && self.can_go_direct() {
-                runs.push(run(
-                    "direct13",
-                    false,
-                    self.clone().env("FERROCE_DIRECT", "1"),
-                ));
-            }
         }
         runs
-    }
-
-    fn can_go_direct(&self) -> bool {
-        let decided = self
-            .variables
-            .iter()
-            .any(|(name, _)| name == "FERROCE_DIRECT");
-        let on_ferroce = self.setup == Setup::Ready && self.provider == Provider::Ferroce;
-        on_ferroce && self.device == Device::Rxe && !decided
     }
 }
 

@@ -195,12 +195,10 @@ impl<D: Driver> Context<D> {
                 .inspect_err(|_| drop(self.kernel.destroy(Object::Mr, keys.handle)))?;
             regions.insert(keys.lkey, region);
         }
-        self.driver.add_region(keys.lkey, &region);
         Ok(keys)
     }
 
     fn forget(&self, keys: Keys) -> Option<Region> {
-        self.driver.remove_region(keys.lkey);
         D::HAS_ATOMIC_WRITE.then(|| locked(&self.regions).remove(&keys.lkey))?
     }
 
@@ -209,13 +207,9 @@ impl<D: Driver> Context<D> {
         if D::HAS_ATOMIC_WRITE {
             locked(&self.regions).insert(keys.lkey, region);
         }
-        self.driver.add_region(keys.lkey, &region);
     }
 
     fn deregister(&self, keys: Keys) -> Result<()> {
-        if self.imported && !locked(&self.regions).contains_key(&keys.lkey) {
-            crate::direct::withdraw_region(self.kernel, keys.lkey)?;
-        }
         // Taken out first: once the kernel lets go of the key, another thread may be given it.
         let region = self.forget(keys);
         let result = self.destroy(Object::Mr, keys.handle);

@@ -221,9 +221,6 @@ impl<D: Driver> Qp<D> {
         qp_attr::check_query_mask(mask)?;
         let mut attr = qp_attr::from_kernel(&self.pd.context.kernel.query_qp(self.handle, mask)?);
         attr.cap = self.cap;
-        if attr.qp_state == IBV_QPS_ERR {
-            self.watch.before_reporting_failure();
-        }
         let init = ibv_qp_init_attr {
             qp_context: self.public.user_context(),
             send_cq: self.cq(Side::Send).public.pointer(),
@@ -261,13 +258,11 @@ impl<D: Driver> Qp<D> {
 
     /// An asynchronous event said that the QP has failed.
     pub fn saw_fatal_event(&self) {
-        self.watch.before_reporting_failure();
         self.saw_failure();
     }
 
     pub fn destroy(&self) -> Result<()> {
         let mut destroyed = locked(&self.control);
-        self.watch.before_destroying();
         let events = self.pd.context.destroy(Object::Qp, self.handle)?;
         *destroyed = true;
         drop(destroyed);

@@ -15,9 +15,8 @@ use crate::explain;
 use crate::kernel::Kernel;
 use crate::library::Library;
 
-/// Claims the devices of one kernel driver, by its id, and no others. `Wrapper` serves the
-/// contexts for which it is wanted, and `D` the rest.
-pub fn register<D: Driver, Wrapper: Driver>(library: &Library) {
+/// Claims the devices of one kernel driver, by its id, and no others.
+pub fn register<D: Driver>(library: &Library) {
     let entry = MatchEntry {
         driver_id: D::ID.into(),
         kind: MATCH_DRIVER_ID,
@@ -30,7 +29,7 @@ pub fn register<D: Driver, Wrapper: Driver>(library: &Library) {
         match_table: Box::leak(Box::new([entry, MatchEntry::default()])).as_ptr(),
         static_providers: 0,
         match_device: 0,
-        alloc_context: alloc_context::<D, Wrapper>,
+        alloc_context: alloc_context::<D>,
         import_context: import_context::<D>,
         alloc_device,
         uninit_device,
@@ -47,18 +46,13 @@ unsafe extern "C" fn uninit_device(device: *mut Device) {
     unsafe { libc::free(device.cast()) };
 }
 
-unsafe extern "C" fn alloc_context<D: Driver, Wrapper: Driver>(
+unsafe extern "C" fn alloc_context<D: Driver>(
     device: *mut Device,
     fd: c_int,
     _private: *mut c_void,
 ) -> *mut c_void {
-    let open = if Wrapper::is_wanted() {
-        open::<Wrapper>
-    } else {
-        open::<D>
-    };
     // SAFETY: libibverbs passes its device, and a descriptor that is ours to keep.
-    unsafe { open("ibv_open_device", device, fd, false) }
+    unsafe { open::<D>("ibv_open_device", device, fd, false) }
 }
 
 unsafe extern "C" fn import_context<D: Driver>(device: *mut Device, fd: c_int) -> *mut c_void {
@@ -142,7 +136,6 @@ pub extern "C" fn free_context<D: Driver>(context: ContextArg<D>) {
     unsafe {
         let context = ContextArg::<D>::slot(public).read();
         trace!("ibv_close_device: {}", *context);
-        context.driver.close();
         context.library.free_context(public);
     }
 }

@@ -28,8 +28,4 @@ impl Kernel {
     pub fn new(fd: RawFd, driver_id: u32) -> Self {
         Self { fd, driver_id }
     }
-
-    pub fn descriptor(self) -> RawFd {
-        self.fd
-    }
 }

@@ -1,14 +1,14 @@
 //! The driver for Soft-RoCE: the rings of `rdma_rxe`, and its driver data.
 
 mod address;
-pub mod completion;
-pub mod doorbell;
-pub mod queue;
-pub mod receive;
-pub mod send;
+mod completion;
+mod doorbell;
+mod queue;
+mod receive;
+mod send;
 #[cfg(test)]
 mod tests;
-pub mod watch;
+mod watch;
 
 use std::ffi::CStr;
 

@@ -33,14 +33,6 @@ impl<const FIXED: usize> Queue<FIXED> {
         Ok(())
     }
 
-    pub fn stride(&self) -> usize {
-        self.0.stride()
-    }
-
-    pub fn address(&self) -> u64 {
-        self.0.mapping.head().word::<0>().as_ptr().addr() as u64
-    }
-
     #[inline(always)]
     pub fn slots(&self) -> &Slots<DATA, FIXED> {
         &self.0

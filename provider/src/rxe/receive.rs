@@ -17,10 +17,6 @@ impl Receives {
     pub fn new(queue: ReceiveQueue) -> Self {
         Self(Resizable::new(queue))
     }
-
-    pub fn queue(&mut self) -> Result<&ReceiveQueue> {
-        self.0.recover()
-    }
 }
 
 #[inline(always)]

@@ -31,30 +31,6 @@ impl Sends {
         }
     }
 
-    pub fn queue(&self) -> &SendQueue {
-        &self.queue
-    }
-
-    /// The indices of the entries that are finished and not published.
-    #[inline(always)]
-    pub fn staged(&self) -> std::ops::Range<u32> {
-        let first = self.queue.outgoing().0.get();
-        first..first + self.queue.distance(first, self.next)
-    }
-
-    /// Forgets the oldest `count` of those.
-    #[inline(always)]
-    pub fn drop_oldest(&mut self, count: u32) {
-        if count != 0 {
-            for index in self.staged().skip(count as usize) {
-                self.queue
-                    .slot(index - count)
-                    .copy_from(self.queue.slot(index));
-            }
-            self.next = self.queue.wrap(self.next.wrapping_sub(count));
-        }
-    }
-
     #[inline(always)]
     fn entry(&self) -> Slot<'_, DATA> {
         self.queue.slot(self.next)

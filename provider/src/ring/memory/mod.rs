@@ -65,14 +65,6 @@ impl<const HEAD: usize> Mapping<HEAD> {
         unsafe { &*self.start.add(OFFSET).cast() }
     }
 
-    /// The header, for 64-bit words.
-    #[inline(always)]
-    pub fn head(&self) -> Slot<'_, HEAD> {
-        const { assert!(HEAD.is_multiple_of(WORD)) };
-        // SAFETY: aligned, and within the length that `pair` checked.
-        Slot(unsafe { std::slice::from_raw_parts(self.start.cast(), HEAD / WORD) })
-    }
-
     /// The word at an offset that is known only at run time.
     pub fn word_at(&self, offset: usize) -> Option<&AtomicU32> {
         let inside = offset.is_multiple_of(4) && offset < self.length / 4 * 4;

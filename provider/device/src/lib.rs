@@ -1,0 +1,1 @@
+//! The direct device's process: the card and the kernel in one sequential loop.
