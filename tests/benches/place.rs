@@ -2,7 +2,7 @@
 
 use crate::rows::{Probe, Server};
 use ferroce_tests::{
-    Device, Guest, Machine, Output, Provider, Release, Result, Setup, ensure, host,
+    Device, Guest, Image, Machine, Output, Provider, Release, Result, Setup, ensure, host,
 };
 use std::process::Command;
 use std::time::Duration;
@@ -18,6 +18,7 @@ pub enum Place {
 impl Place {
     pub fn boot(release: Release, device: Device) -> Result<Self> {
         let mut guest = Guest::boot(Machine {
+            image: Image::Standard,
             release,
             device,
             setup: Setup::Ready,

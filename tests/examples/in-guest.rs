@@ -1,7 +1,7 @@
 //! Runs a bash script in a guest and shows its output as it comes.
 
 use clap::Parser;
-use ferroce_tests::{Device, Guest, Machine, Provider, Release, Result, Setup, host};
+use ferroce_tests::{Device, Guest, Image, Machine, Provider, Release, Result, Setup, host};
 use std::fs::File;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
@@ -27,6 +27,9 @@ struct Options {
     /// As --bare, under systemd (debian13)
     #[arg(long)]
     systemd: bool,
+    /// Have UCX, libfabric, both MPIs and a compiler
+    #[arg(long)]
+    middleware: bool,
     /// Boot a second guest on the same link, and run this there meanwhile
     #[arg(long, value_name = "SCRIPT")]
     peer: Option<String>,
@@ -42,8 +45,13 @@ impl Options {
             _ => Setup::Ready,
         };
         let device = if self.siw { Device::Siw } else { Device::Rxe };
+        let image = match self.middleware {
+            true => Image::Middleware,
+            false => Image::Standard,
+        };
         Machine {
             release: self.release,
+            image,
             device,
             setup,
         }

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # root.img: a release's programs, without a kernel.
-packages=$(sed 's/#.*//' packages.common "packages.$SUITE" | xargs)
+packages=$(sed 's/#.*//' packages.common "${PACKAGE_LIST:-packages.$SUITE}" | xargs)
 bootstrap --variant=essential --include="$packages" --dpkgopt=force-unsafe-io
 
 tests=/usr/share/doc/rdma-core/tests

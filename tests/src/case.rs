@@ -1,6 +1,6 @@
 //! A test case, and the runs it stands for: one for each release it applies to.
 
-use crate::{Device, Guest, Machine, Provider, Release, Setup, host};
+use crate::{Device, Guest, Image, Machine, Provider, Release, Setup, host};
 use anyhow::Result;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,6 +16,7 @@ pub struct Case {
     guests: usize,
     releases: Vec<Release>,
     quick_releases: Vec<Release>,
+    image: Image,
     device: Device,
     setup: Setup,
     provider: Provider,
@@ -66,6 +67,7 @@ impl Case {
             guests,
             releases: Release::ALL.into(),
             quick_releases: vec![Release::Debian12, Release::Sid],
+            image: Image::Standard,
             device: Device::Rxe,
             setup: Setup::Ready,
             provider: Provider::Ferroce,
@@ -101,6 +103,12 @@ impl Case {
     pub fn siw(mut self) -> Self {
         self.device = Device::Siw;
         self.quick_on(&[Release::Debian12])
+    }
+
+    /// See [`Image::Middleware`]. Only `make test-all` builds it, for Debian 13 and sid.
+    pub fn middleware(mut self) -> Self {
+        self.image = Image::Middleware;
+        self.on(&[Release::Debian13, Release::Sid]).slow()
     }
 
     /// See [`Setup::Bare`].
@@ -148,6 +156,7 @@ impl Case {
                 quick,
                 machine: Machine {
                     release,
+                    image: self.image,
                     device,
                     setup,
                 },

@@ -10,4 +10,4 @@ mod qemu;
 pub use anyhow::{Context, Result, bail, ensure};
 pub use case::{Case, Guests, Run};
 pub use guest::{Guest, Job, Output, Provider};
-pub use machine::{Device, Machine, Release, Setup};
+pub use machine::{Device, Image, Machine, Release, Setup};

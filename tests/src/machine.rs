@@ -77,10 +77,19 @@ pub enum Setup {
     Systemd,
 }
 
+/// Which of a release's root file systems a guest has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Image {
+    Standard,
+    /// With UCX, libfabric, Open MPI, MPICH and a compiler, and without systemd.
+    Middleware,
+}
+
 /// What to boot. Cases that ask for equal machines share a boot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Machine {
     pub release: Release,
+    pub image: Image,
     /// With [`Device::Siw`] the kernel has `siw.ko` as well as rxe.
     pub device: Device,
     pub setup: Setup,

@@ -1,6 +1,6 @@
 //! The QEMU process of one guest.
 
-use crate::{Device, Machine, Setup, host};
+use crate::{Device, Image, Machine, Setup, host};
 use anyhow::{Context, Result};
 use std::fs::{self, File};
 use std::os::fd::OwnedFd;
@@ -36,7 +36,11 @@ pub(crate) struct Qemu {
 impl Qemu {
     /// Starts a guest that sees `share` as `/share`. The stream leads to its agent.
     pub(crate) fn start(machine: Machine, link: Link, share: &Path) -> Result<(Self, UnixStream)> {
-        let root = host::image("root", machine.release.root_suite())?;
+        let recipe = match machine.image {
+            Image::Standard => "root",
+            Image::Middleware => "middleware",
+        };
+        let root = host::image(recipe, machine.release.root_suite())?;
         let recipe = match machine.device {
             Device::Rxe => "kernel",
             Device::Siw => "siw",
