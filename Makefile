@@ -1,6 +1,4 @@
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
-# libibverbs looks for a file named after its private ABI.
-PRIVATE_ABIS := 34 57 59 64 65
 
 BUILD_PACKAGES := gcc libc6-dev libclang-dev libibverbs-dev
 SANDBOX_PACKAGES := qemu-system-x86 python3 python3-pip kmod file iproute2 zstd
@@ -14,7 +12,7 @@ MAKEFLAGS += --no-print-directory
 
 all:
 	cargo build --release --workspace
-	@for abi in $(PRIVATE_ABIS); do ln -sf libferroce.so "$(TARGET)/release/libferroce-rdmav$$abi.so"; done
+	@cd "$(TARGET)/release" && links=$$(./ferroce link-names) && for link in $$links; do [ -L $$link ] || ln -s libferroce.so $$link; done
 
 demo:
 	@tests/need $(BUILD_PACKAGES) $(SANDBOX_PACKAGES) $(DEMO_PACKAGES)

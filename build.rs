@@ -20,7 +20,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let bindings = bindgen::builder()
         .header("headers.h")
-        .allowlist_type("(ibv|verbs|ib_uverbs|uverbs|rdma_driver|rxe|siw)_.*")
+        .allowlist_type("(ibv|verbs|ib_uverbs|uverbs|rdma_driver|rdma_nldev|rxe|siw)_.*")
         .allowlist_var("(IBV|IB_UVERBS|IB_USER_VERBS|UVERBS|RDMA)_.*")
         .blocklist_type("pthread_mutex_t|pthread_cond_t|timespec")
         .prepend_enum_name(false)

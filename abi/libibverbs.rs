@@ -14,6 +14,21 @@ pub const PRIVATE_ABIS: [(u32, &CStr); 5] = [
     (65, c"verbs_register_driver_65"),
 ];
 
+/// The file names under which libibverbs may look for ferroce: one for each private ABI number.
+///
+/// A libibverbs that finds no such file prints warnings in every program. So the names also cover
+/// the previous ABI and the next releases, on which ferroce loads and silently stands aside.
+pub fn provider_link_names() -> impl Iterator<Item = String> {
+    const PREVIOUS: u32 = 25;
+    // A new ABI takes the number of its release, and there are about five releases a year.
+    const FUTURE_RELEASES: u32 = 30;
+    let known = PRIVATE_ABIS.map(|(abi, _)| abi);
+    let newest = known[known.len() - 1];
+    let future = newest + 1..=newest + FUTURE_RELEASES;
+    let all = [PREVIOUS].into_iter().chain(known).chain(future);
+    all.map(|abi| format!("libferroce-rdmav{abi}.so"))
+}
+
 pub const MATCH_DRIVER_ID: u8 = 3;
 /// The bit of `verbs_qp.comp_mask` that `ibv_qp_to_qp_ex` tests.
 pub const QP_IS_EXTENDED: u32 = 1 << 1;

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Writes the deb and the rpm into the folder named. packaging.mk sets BUILD and PRIVATE_ABIS.
+# Writes the deb and the rpm into the folder named. packaging.mk sets BUILD.
 set -eu
 umask 022
 here=$(cd "$(dirname "$0")" && pwd)

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs or uninstalls ferroce. packaging.mk sets PREFIX, LIBDIR, DESTDIR, BUILD and PRIVATE_ABIS.
+# Installs or uninstalls ferroce. packaging.mk sets PREFIX, LIBDIR, DESTDIR and BUILD.
 set -eu
 umask 022
 etc=$(dirname "$0")/../etc
@@ -26,7 +26,8 @@ install_files() {
     install -D "$BUILD/ferroce" "$prefix/bin/ferroce"
     ln -sf ferroce "$prefix/bin/rxe_cfg"
     install -D -m 644 "$BUILD/libferroce.so" "$providers/libferroce.so"
-    for abi in $PRIVATE_ABIS; do ln -sf libferroce.so "$providers/libferroce-rdmav$abi.so"; done
+    links=$("$BUILD/ferroce" link-names)
+    for link in $links; do ln -sf libferroce.so "$providers/$link"; done
 
     mkdir -p "$units/multi-user.target.wants"
     # The path lands in a sed replacement and then in a unit file; each has its special characters.

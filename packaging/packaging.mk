@@ -1,4 +1,4 @@
-# make install, make uninstall and make packages. The Makefile sets TARGET and PRIVATE_ABIS.
+# make install, make uninstall and make packages. The Makefile sets TARGET.
 PREFIX ?= /usr/local
 LIBDIR ?= $(PREFIX)/lib
 DIST ?= dist
@@ -6,7 +6,7 @@ install uninstall: export PREFIX := $(PREFIX)
 install uninstall: export LIBDIR := $(LIBDIR)
 install uninstall: export DESTDIR := $(DESTDIR)
 
-BUILT = BUILD="$(TARGET)/release" PRIVATE_ABIS="$(PRIVATE_ABIS)"
+BUILT = BUILD="$(TARGET)/release"
 
 .PHONY: install uninstall packages
 

@@ -130,7 +130,7 @@ The exit status is the program's, or 125 if the sandbox itself fails.")]
     Internal(Internal),
 }
 
-/// What the command, and its build, run it for.
+/// Hidden subcommands, for the command's own child processes and for the build.
 #[derive(clap::Subcommand)]
 pub enum Internal {
     #[command(hide = true)]
@@ -141,6 +141,8 @@ pub enum Internal {
     Probe { device: String },
     #[command(hide = true)]
     Exercise { device: String },
+    #[command(hide = true)]
+    LinkNames,
     #[command(hide = true)]
     ManPages { folder: PathBuf },
 }
@@ -156,7 +158,9 @@ pub fn print_completions(shell: clap_complete::Shell) {
         .version(env!("CARGO_PKG_VERSION"))
         .args(whole.get_arguments())
         .subcommands(public);
-    clap_complete::generate(shell, &mut command, "ferroce", &mut std::io::stdout());
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut command, "ferroce", &mut script);
+    print!("{}", String::from_utf8_lossy(&script));
 }
 
 pub fn write_man_pages(folder: &Path) -> Result<()> {

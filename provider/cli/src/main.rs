@@ -1,9 +1,11 @@
 //! The `ferroce` command.
 
+#[macro_use]
+mod output;
+
 mod arguments;
 mod choice;
 mod doctor;
-mod ffi;
 mod library;
 mod manage;
 mod probe;
@@ -49,6 +51,7 @@ fn end_quietly_on_closed_output() {
 }
 
 fn exit_code(outcome: Result<u8>, failed: u8) -> ExitCode {
+    let outcome = outcome.and_then(|status| output::finish().map(|()| status));
     ExitCode::from(outcome.unwrap_or_else(|error| {
         eprintln!("ferroce: {error:#}");
         failed
@@ -109,6 +112,9 @@ fn perform_internal(action: Internal) -> Result<u8> {
             "{}",
             serde_json::to_string(&doctor::local::exercise(&device)?)?
         ),
+        Internal::LinkNames => {
+            ferroce_abi::libibverbs::provider_link_names().for_each(|name| println!("{name}"))
+        }
         Internal::ManPages { folder } => arguments::write_man_pages(&folder)?,
     }
     Ok(0)

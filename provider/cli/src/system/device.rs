@@ -6,8 +6,8 @@ use super::{
     interface::{self, Interface},
     netlink::{Attributes, Request},
 };
-use crate::ffi;
 use anyhow::{Context, Result};
+use ferroce_abi::sys;
 use netlink_packet_core::NLM_F_DUMP;
 use netlink_sys::protocols::NETLINK_RDMA;
 use serde::{Deserialize, Serialize};
@@ -61,7 +61,7 @@ pub struct Device {
 }
 
 fn request(command: u32, flags: u16) -> Request {
-    let command = (ffi::RDMA_NL_NLDEV << 10 | command) as u16;
+    let command = (sys::RDMA_NL_NLDEV << 10 | command) as u16;
     Request::new(NETLINK_RDMA, command, flags, Vec::new())
 }
 
@@ -72,27 +72,27 @@ pub fn list() -> Result<Vec<Device>> {
         return Ok(Vec::new());
     }
     let interfaces = interface::list()?;
-    let all = request(ffi::RDMA_NLDEV_CMD_GET, NLM_F_DUMP).send();
+    let all = request(sys::RDMA_NLDEV_CMD_GET, NLM_F_DUMP).send();
     let all = all.context("cannot list the RDMA devices")?;
     let describe = |attributes: Attributes| {
-        let index = attributes.number(ffi::RDMA_NLDEV_ATTR_DEV_INDEX)?;
-        let ask = |command| request(command, 0).number(ffi::RDMA_NLDEV_ATTR_DEV_INDEX, index);
+        let index = attributes.number(sys::RDMA_NLDEV_ATTR_DEV_INDEX)?;
+        let ask = |command| request(command, 0).number(sys::RDMA_NLDEV_ATTR_DEV_INDEX, index);
         let verbs =
-            ask(ffi::RDMA_NLDEV_CMD_GET_CHARDEV).text(ffi::RDMA_NLDEV_ATTR_CHARDEV_TYPE, "uverbs");
+            ask(sys::RDMA_NLDEV_CMD_GET_CHARDEV).text(sys::RDMA_NLDEV_ATTR_CHARDEV_TYPE, "uverbs");
         let verbs = verbs.send().ok()?.pop()?;
         let verbs = Attributes(&verbs.0);
-        let driver = match verbs.number(ffi::RDMA_NLDEV_ATTR_UVERBS_DRIVER_ID)? {
-            ffi::RDMA_DRIVER_RXE => Driver::Rxe,
-            ffi::RDMA_DRIVER_SIW => Driver::Siw,
+        let driver = match verbs.number(sys::RDMA_NLDEV_ATTR_UVERBS_DRIVER_ID)? {
+            sys::RDMA_DRIVER_RXE => Driver::Rxe,
+            sys::RDMA_DRIVER_SIW => Driver::Siw,
             _ => return None,
         };
-        let port = ask(ffi::RDMA_NLDEV_CMD_PORT_GET).number(ffi::RDMA_NLDEV_ATTR_PORT_INDEX, 1);
-        let link = Attributes(&port.send().ok()?.pop()?.0).number(ffi::RDMA_NLDEV_ATTR_NDEV_INDEX);
+        let port = ask(sys::RDMA_NLDEV_CMD_PORT_GET).number(sys::RDMA_NLDEV_ATTR_PORT_INDEX, 1);
+        let link = Attributes(&port.send().ok()?.pop()?.0).number(sys::RDMA_NLDEV_ATTR_NDEV_INDEX);
         Some(Device {
             index,
-            name: attributes.text(ffi::RDMA_NLDEV_ATTR_DEV_NAME)?,
+            name: attributes.text(sys::RDMA_NLDEV_ATTR_DEV_NAME)?,
             driver,
-            node: Path::new("/dev/infiniband").join(verbs.text(ffi::RDMA_NLDEV_ATTR_CHARDEV_NAME)?),
+            node: Path::new("/dev/infiniband").join(verbs.text(sys::RDMA_NLDEV_ATTR_CHARDEV_NAME)?),
             interface: interfaces
                 .iter()
                 .find(|interface| Some(interface.index) == link)
@@ -118,19 +118,19 @@ pub fn name_in_use(name: &str) -> bool {
 }
 
 pub fn create(name: &str, driver: Driver, netdev: &str) -> io::Result<()> {
-    request(ffi::RDMA_NLDEV_CMD_NEWLINK, 0)
-        .text(ffi::RDMA_NLDEV_ATTR_DEV_NAME, name)
-        .text(ffi::RDMA_NLDEV_ATTR_LINK_TYPE, &driver.to_string())
-        .text(ffi::RDMA_NLDEV_ATTR_NDEV_NAME, netdev)
+    request(sys::RDMA_NLDEV_CMD_NEWLINK, 0)
+        .text(sys::RDMA_NLDEV_ATTR_DEV_NAME, name)
+        .text(sys::RDMA_NLDEV_ATTR_LINK_TYPE, &driver.to_string())
+        .text(sys::RDMA_NLDEV_ATTR_NDEV_NAME, netdev)
         .send()
         .map(drop)
 }
 
 /// Blocks, beyond the reach of any signal, until every program has closed the device.
 pub fn delete(index: u32) -> io::Result<()> {
-    let request = request(ffi::RDMA_NLDEV_CMD_DELLINK, 0);
+    let request = request(sys::RDMA_NLDEV_CMD_DELLINK, 0);
     request
-        .number(ffi::RDMA_NLDEV_ATTR_DEV_INDEX, index)
+        .number(sys::RDMA_NLDEV_ATTR_DEV_INDEX, index)
         .send()
         .map(drop)
 }

@@ -1,8 +1,8 @@
 //! Connecting through librdmacm, which is the only way on iWARP.
 
 use super::{Owned, Verbs, c_library, device_name, endpoint::Endpoint};
-use crate::ffi::*;
 use anyhow::{Context as _, Result, ensure};
+use ferroce_abi::sys::*;
 use nix::{
     errno::Errno,
     poll::{PollFd, PollFlags, poll},

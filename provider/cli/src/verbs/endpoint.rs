@@ -1,8 +1,9 @@
 //! One end of a reliable connection, which sends one message and receives one.
 
 use super::{Context, Owned, Verbs, check, mtu_code};
-use crate::{ffi::*, system::wait_for};
+use crate::system::wait_for;
 use anyhow::{Context as _, Result, ensure};
+use ferroce_abi::sys::*;
 use std::{ffi::CStr, marker::PhantomData, net::IpAddr, ptr, time::Duration};
 
 /// Longer than the kernel's eight tries of half a second, so that a lost peer shows as a status.

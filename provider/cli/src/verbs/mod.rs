@@ -3,8 +3,8 @@
 pub mod connection;
 pub mod endpoint;
 
-use crate::ffi::*;
 use anyhow::{Context as _, Result};
+use ferroce_abi::sys::*;
 use std::{
     ffi::{CStr, OsStr, c_int, c_void},
     io, mem,
