@@ -215,11 +215,13 @@ impl<D: Driver> Cq<D> {
             self.public.current(),
             self.field::<{ offset_of!(Completion, qp_num) }>(),
         );
-        self.note_failures(&[Completion {
+        let mut current = [Completion {
             wr_id,
             status,
             qp_num,
             ..Default::default()
-        }]);
+        }];
+        self.note_failures(&mut current);
+        self.public.set_current(wr_id, current[0].status);
     }
 }

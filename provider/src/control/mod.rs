@@ -8,6 +8,7 @@ pub mod batch;
 pub mod context;
 pub mod cq;
 pub mod cursor;
+pub mod failure;
 pub mod mr;
 pub mod mw;
 pub mod object;

@@ -7,12 +7,11 @@ use crate::abi::sys::IBV_WC_SUCCESS;
 use crate::abi::verbs::Completion;
 use crate::driver::{CompletionRing, CqWatch, Driver};
 use crate::error::Result;
-use crate::explain;
 use crate::ring::Filling;
 
 /// What a poll took. If there are errors among them, `Cq::note_failures` is due.
 pub struct Taken<'a> {
-    pub completions: &'a [Completion],
+    pub completions: &'a mut [Completion],
     pub has_failures: bool,
 }
 
@@ -48,20 +47,14 @@ impl<D: Driver> Cq<D> {
 
     #[cold]
     #[inline(never)]
-    pub fn note_failures(&self, completions: &[Completion]) {
-        for failed in completions
-            .iter()
-            .filter(|completion| completion.status != IBV_WC_SUCCESS)
-        {
-            let status = || explain::status(&self.context.device, failed.status);
-            log!(
-                Error,
-                "QP {}: wr_id {} completed with {}",
-                failed.qp_num,
-                failed.wr_id,
-                status()
-            );
-            self.members.saw_failure(failed.qp_num);
+    pub fn note_failures(&self, completions: &mut [Completion]) {
+        for failed in completions {
+            if failed.status != IBV_WC_SUCCESS
+                && let Some(qp) = self.members.find(failed.qp_num)
+            {
+                qp.diagnose(failed);
+                qp.saw_failure();
+            }
         }
     }
 }

@@ -156,10 +156,8 @@ impl<D: Driver> Members<D> {
         self.attention.store(true, Relaxed);
     }
 
-    /// An error completion of this QP was polled.
-    pub fn saw_failure(&self, qp_num: u32) {
-        let qp = locked(&self.lists).by_number.get(&qp_num).cloned();
-        qp.inspect(|qp| qp.saw_failure());
+    pub fn find(&self, qp_num: u32) -> Option<Arc<Qp<D>>> {
+        locked(&self.lists).by_number.get(&qp_num).cloned()
     }
 
     #[inline(always)]

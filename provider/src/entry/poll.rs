@@ -81,7 +81,7 @@ fn counted<D: Driver>(cq: &Cq<D>, taken: Result<Taken<'_>>) -> c_int {
     improper_ctypes_definitions,
     reason = "only Rust calls it, and a jump needs the caller's ABI"
 )]
-extern "C" fn count_with_failures<D: Driver>(cq: &Cq<D>, completions: &[Completion]) -> c_int {
+extern "C" fn count_with_failures<D: Driver>(cq: &Cq<D>, completions: &mut [Completion]) -> c_int {
     cq.note_failures(completions);
     black_box(completions.len() as c_int)
 }

@@ -301,8 +301,8 @@ impl<'a, T: Plain> Filling<'a, T> {
     }
 
     #[inline(always)]
-    pub fn filled(self) -> &'a [T] {
+    pub fn filled(self) -> &'a mut [T] {
         // SAFETY: `push` wrote the first `count` places.
-        unsafe { std::slice::from_raw_parts(self.places.as_ptr().cast(), self.count) }
+        unsafe { std::slice::from_raw_parts_mut(self.places.as_mut_ptr().cast(), self.count) }
     }
 }
