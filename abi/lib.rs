@@ -1,5 +1,6 @@
 //! What others define: libibverbs, the uverbs interface, and the rxe and siw rings.
 
+pub mod cm;
 pub mod libibverbs;
 mod plain;
 pub mod rxe;

@@ -1,0 +1,232 @@
+//! An `rdma_cm_id`: its state, its options, and its life from creation to destruction.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+
+use ferroce_abi::cm::{self as abi, option, port_space};
+use ferroce_abi::sys;
+use nix::errno::Errno;
+use zerocopy::FromBytes;
+
+use super::attributes::Path;
+use super::connection::Connection;
+use super::listener::Listener;
+use super::ports::Binding;
+use super::{Cm, FileId};
+
+/// Names an id, or a membership of a multicast group.
+pub type Handle = u32;
+
+/// The ids and memberships that one file may hold.
+pub const MAX_IDS: usize = 1 << 16;
+
+pub enum State {
+    Idle,
+    Bound,
+    AddressResolved,
+    RouteResolved,
+    Listening(Listener),
+    /// From the request on. An id connects only once.
+    Connection(Box<Connection>),
+}
+
+pub struct Id {
+    pub file: FileId,
+    /// librdmacm's name for it. A request's id has none until it is accepted, and so no events.
+    pub uid: u64,
+    pub port_space: u16,
+    pub qp_type: u32,
+    pub state: State,
+    pub source: Option<SocketAddr>,
+    pub destination: Option<SocketAddr>,
+    pub path: Option<Path>,
+    /// Its hold on the source port. A request's id shares the listener's, and has none.
+    pub binding: Option<Binding>,
+    pub options: Options,
+    /// The keys of its events in the file's queue.
+    pub queued: BTreeSet<u64>,
+    pub events_reported: u32,
+    pub memberships: BTreeSet<Handle>,
+}
+
+#[derive(Default)]
+pub struct Options {
+    pub tos: u8,
+    pub reuse_address: bool,
+    pub af_only: Option<bool>,
+    pub ack_timeout: Option<u8>,
+}
+
+impl Id {
+    pub fn new(file: FileId, port_space: u16, qp_type: u32) -> Self {
+        Self {
+            file,
+            uid: 0,
+            port_space,
+            qp_type,
+            state: State::Idle,
+            source: None,
+            destination: None,
+            path: None,
+            binding: None,
+            options: Options::default(),
+            queued: BTreeSet::new(),
+            events_reported: 0,
+            memberships: BTreeSet::new(),
+        }
+    }
+
+    pub fn is_datagram(&self) -> bool {
+        self.qp_type == sys::IBV_QPT_UD
+    }
+
+    /// The source address, if it ties the id to the device, as a wildcard does not.
+    pub fn address_on_device(&self) -> Option<SocketAddr> {
+        self.source.filter(|source| !source.ip().is_unspecified())
+    }
+
+    pub fn connection(&mut self) -> Option<&mut Connection> {
+        match &mut self.state {
+            State::Connection(connection) => Some(connection),
+            _ => None,
+        }
+    }
+}
+
+/// The id that a command names, which must be the file's own.
+pub fn owned(
+    ids: &mut rustc_hash::FxHashMap<Handle, Id>,
+    file: FileId,
+    handle: Handle,
+) -> nix::Result<&mut Id> {
+    let id = ids.get_mut(&handle).ok_or(Errno::ENOENT)?;
+    (id.file == file).then_some(id).ok_or(Errno::EINVAL)
+}
+
+impl Cm {
+    /// A free handle, counted against the file's limit.
+    pub(super) fn allocate(&mut self, file: FileId) -> nix::Result<Handle> {
+        loop {
+            self.last_handle = self.last_handle.wrapping_add(1);
+            let handle = self.last_handle;
+            if !self.ids.contains_key(&handle) && !self.memberships.contains_key(&handle) {
+                self.files.add_handle(file, handle)?;
+                return Ok(handle);
+            }
+        }
+    }
+
+    pub(super) fn create_id(&mut self, file: FileId, c: abi::CreateId) -> nix::Result<Handle> {
+        let qp_type = match c.ps {
+            port_space::TCP => sys::IBV_QPT_RC,
+            port_space::UDP | port_space::IPOIB => sys::IBV_QPT_UD,
+            port_space::IB => c.qp_type.into(),
+            _ => return Err(Errno::EINVAL),
+        };
+        let handle = self.allocate(file)?;
+        let mut id = Id::new(file, c.ps, qp_type);
+        id.uid = c.uid;
+        self.ids.insert(handle, id);
+        Ok(handle)
+    }
+
+    pub(super) fn destroy_id(&mut self, file: FileId, c: abi::DestroyId) -> nix::Result<u32> {
+        let events_reported = owned(&mut self.ids, file, c.id)?.events_reported;
+        self.destroy(c.id);
+        Ok(events_reported)
+    }
+
+    pub(super) fn destroy(&mut self, handle: Handle) {
+        self.abandon_connection(handle);
+        let Some(id) = self.ids.remove(&handle) else {
+            return;
+        };
+        self.files.remove_handle(id.file, handle);
+        for membership in id.memberships {
+            self.memberships.remove(&membership);
+            self.files.remove_handle(id.file, membership);
+        }
+        if let Some(binding) = id.binding {
+            self.ports.release(binding, handle);
+        }
+        for key in id.queued {
+            // The program never learnt of these requests, so it cannot destroy their ids.
+            if let Some(request) = self.files.remove(id.file, key).and_then(|e| e.request()) {
+                self.destroy(request);
+            }
+        }
+        if let State::Listening(listener) = id.state {
+            for requester in listener.waiting {
+                self.deliver_request(requester);
+            }
+        }
+    }
+
+    /// Moves an id to another file, with its events and the requests that they announce.
+    pub(super) fn migrate_id(
+        &mut self,
+        from: FileId,
+        to: FileId,
+        c: abi::MigrateId,
+    ) -> nix::Result<u32> {
+        let id = owned(&mut self.ids, from, c.id)?;
+        let events_reported = id.events_reported;
+        let mut handles = vec![c.id];
+        handles.extend(&id.memberships);
+        let events = id
+            .queued
+            .iter()
+            .filter_map(|&key| self.files.get(from, key));
+        handles.extend(events.filter_map(|event| event.request()));
+        if from == to {
+            return Ok(events_reported);
+        }
+        if self.files.spare_handles(to) < handles.len() {
+            return Err(Errno::ENOMEM);
+        }
+        for handle in handles {
+            let Ok(id) = owned(&mut self.ids, from, handle) else {
+                continue;
+            };
+            id.file = to;
+            for key in std::mem::take(&mut id.queued) {
+                let event = self.files.remove(from, key);
+                id.queued.extend(event.map(|e| self.files.push(to, e)));
+            }
+            for &moved in id.memberships.iter().chain([&handle]) {
+                self.files.remove_handle(from, moved);
+                self.files.add_handle(to, moved)?;
+            }
+        }
+        Ok(events_reported)
+    }
+
+    pub(super) fn set_option(
+        &mut self,
+        file: FileId,
+        c: abi::SetOption,
+        value: &[u8],
+    ) -> nix::Result<()> {
+        let id = owned(&mut self.ids, file, c.id)?;
+        let byte = u8::read_from_bytes(value).or(Err(Errno::EINVAL));
+        let flag = i32::read_from_bytes(value).or(Err(Errno::EINVAL));
+        match (c.level, c.optname, &id.state) {
+            (option::ID, option::ID_TOS, _) => id.options.tos = byte?,
+            (option::ID, option::ID_ACK_TIMEOUT, _) if id.qp_type == sys::IBV_QPT_RC => {
+                id.options.ack_timeout = Some(byte?);
+            }
+            (option::ID, option::ID_REUSEADDR, State::Idle) => {
+                id.options.reuse_address = flag? != 0;
+            }
+            (option::ID, option::ID_REUSEADDR, State::Listening(_)) => return Err(Errno::EINVAL),
+            (option::ID, option::ID_REUSEADDR, _) if flag? != 0 => id.options.reuse_address = true,
+            (option::ID, option::ID_AFONLY, State::Idle | State::Bound) => {
+                id.options.af_only = Some(flag? != 0);
+            }
+            (option::ID, ..=option::ID_ACK_TIMEOUT, _) => return Err(Errno::EINVAL),
+            _ => return Err(Errno::ENOSYS),
+        }
+        self.ports.update(id, c.id);
+        Ok(())
+    }
+}

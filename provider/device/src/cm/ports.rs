@@ -1,0 +1,162 @@
+//! Who holds which port, and who listens there. The ports are the device's own, not the host's.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
+
+use nix::errno::Errno;
+use rustc_hash::FxHashMap;
+
+use super::id::{Handle, Id, State};
+
+/// Linux's default `ip_local_port_range`.
+pub const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
+
+/// A port space, and a port in it.
+type PortName = (u16, u16);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Binding {
+    port: PortName,
+    address: IpAddr,
+    shared: bool,
+    /// A wildcard covers only its own family.
+    af_only: bool,
+}
+
+impl Binding {
+    pub fn of(id: &Id, source: SocketAddr) -> Self {
+        Self {
+            port: (id.port_space, source.port()),
+            address: source.ip(),
+            shared: id.options.reuse_address,
+            af_only: id.options.af_only.unwrap_or(source.is_ipv4()),
+        }
+    }
+
+    fn covers(&self, address: IpAddr) -> bool {
+        let family_fits = !self.af_only || self.address.is_ipv4() == address.is_ipv4();
+        self.address == address || self.address.is_unspecified() && family_fits
+    }
+
+    fn conflict(&self, other: &Self) -> Option<Errno> {
+        let families_differ = self.address.is_ipv4() != other.address.is_ipv4();
+        if self.shared && other.shared || self.af_only && other.af_only && families_differ {
+            None
+        } else if self.address.is_unspecified() || other.address.is_unspecified() {
+            Some(Errno::EADDRNOTAVAIL)
+        } else {
+            (self.address == other.address).then_some(Errno::EADDRINUSE)
+        }
+    }
+}
+
+#[derive(Default)]
+struct Port {
+    /// Counted, so that any number of ids that reuse an address cost a newcomer one comparison.
+    holders: BTreeMap<Binding, usize>,
+    listeners: BTreeMap<Handle, Binding>,
+}
+
+#[derive(Default)]
+pub struct Ports {
+    held: FxHashMap<PortName, Port>,
+    last_ephemeral: u16,
+}
+
+/// Why a request found no listener.
+pub enum Missed {
+    Port,
+    Address,
+}
+
+impl Ports {
+    /// Gives the id `source`, or a free port at that address if its port is zero.
+    pub fn bind(&mut self, id: &mut Id, mut source: SocketAddr) -> nix::Result<()> {
+        if source.port() == 0 {
+            source.set_port(self.ephemeral(id.port_space)?);
+        }
+        let binding = Binding::of(id, source);
+        self.check(&binding)?;
+        self.hold(binding);
+        (id.source, id.binding, id.state) = (Some(source), Some(binding), State::Bound);
+        Ok(())
+    }
+
+    /// Follows a change to the address or options of an id that does not listen.
+    pub fn update(&mut self, id: &mut Id, handle: Handle) {
+        if let (Some(old), Some(source)) = (id.binding, id.source)
+            && let new = Binding::of(id, source)
+            && new != old
+        {
+            self.release(old, handle);
+            self.hold(new);
+            id.binding = Some(new);
+        }
+    }
+
+    /// A listener shares its address with nobody.
+    pub fn listen(&mut self, id: &mut Id, handle: Handle) -> nix::Result<()> {
+        let old = id.binding.ok_or(Errno::EINVAL)?;
+        let new = Binding {
+            shared: false,
+            ..old
+        };
+        self.release(old, handle);
+        if let Err(errno) = self.check(&new) {
+            self.hold(old);
+            return Err(errno);
+        }
+        self.hold(new).listeners.insert(handle, new);
+        (id.binding, id.options.reuse_address) = (Some(new), false);
+        Ok(())
+    }
+
+    pub fn release(&mut self, binding: Binding, handle: Handle) {
+        let Some(port) = self.held.get_mut(&binding.port) else {
+            return;
+        };
+        port.listeners.remove(&handle);
+        match port.holders.get_mut(&binding) {
+            Some(count) if *count > 1 => *count -= 1,
+            _ => drop(port.holders.remove(&binding)),
+        }
+        if port.holders.is_empty() {
+            self.held.remove(&binding.port);
+        }
+    }
+
+    pub fn listener(&self, port_space: u16, address: SocketAddr) -> Result<Handle, Missed> {
+        let port = self.held.get(&(port_space, address.port()));
+        let port = port.filter(|port| !port.listeners.is_empty());
+        let mut listeners = port.ok_or(Missed::Port)?.listeners.iter();
+        let found = listeners.find(|(_, binding)| binding.covers(address.ip()));
+        found.map(|(&handle, _)| handle).ok_or(Missed::Address)
+    }
+
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        self.held.is_empty()
+    }
+
+    fn check(&self, binding: &Binding) -> nix::Result<()> {
+        let port = self.held.get(&binding.port);
+        let mut holders = port.into_iter().flat_map(|port| port.holders.keys());
+        (holders.find_map(|holder| binding.conflict(holder))).map_or(Ok(()), Err)
+    }
+
+    fn hold(&mut self, binding: Binding) -> &mut Port {
+        let port = self.held.entry(binding.port).or_default();
+        *port.holders.entry(binding).or_default() += 1;
+        port
+    }
+
+    fn ephemeral(&mut self, port_space: u16) -> nix::Result<u16> {
+        let start = *EPHEMERAL.start().max(&(self.last_ephemeral + 1));
+        self.last_ephemeral = (start..=*EPHEMERAL.end())
+            .chain(*EPHEMERAL.start()..start)
+            .find(|&port| !self.held.contains_key(&(port_space, port)))
+            .ok_or(Errno::EADDRNOTAVAIL)?;
+        Ok(self.last_ephemeral)
+    }
+}
