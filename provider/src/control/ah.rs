@@ -21,7 +21,6 @@ pub struct Ah<D> {
     public: Public<ibv_ah>,
     pub address: Address,
     pd: Arc<Pd<D>>,
-    handle: u32,
     destination: Ipv6Addr,
 }
 
@@ -33,9 +32,10 @@ impl<D: Driver> Ah<D> {
         copy_fields!(attr.grh => request.grh; flow_label, sgid_index, hop_limit, traffic_class);
         request.grh.dgid = gid_bytes(&attr.grh.dgid);
         build(|_| {
-            let (ah, number) = (context.kernel.create_ah(pd.handle, request)).map_err(|error| {
-                error.explain(|errno| explain::address(&context.device, attr, errno))
-            })?;
+            let (ah, number) =
+                (context.kernel.create_ah(pd.handle(), request)).map_err(|error| {
+                    error.explain(|errno| explain::address(&context.device, attr, errno))
+                })?;
             let address = D::address(number, &request, || {
                 context.library.resolve(context.public(), attr)
             })?;
@@ -49,19 +49,21 @@ impl<D: Driver> Ah<D> {
                 public,
                 address,
                 pd: pd.clone(),
-                handle,
                 destination: request.grh.dgid.into(),
             })
         })
     }
 
     pub fn destroy(&self) -> Result<()> {
-        self.pd.context.destroy(Object::Ah, self.handle).map(drop)
+        self.pd
+            .context
+            .destroy(Object::Ah, self.public.handle())
+            .map(drop)
     }
 }
 
 impl<D> fmt::Display for Ah<D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "AH {} for {}", self.handle, self.destination)
+        write!(f, "AH {} for {}", self.public.handle(), self.destination)
     }
 }

@@ -12,7 +12,7 @@ use crate::abi::libibverbs::{self, MR_TYPE_IMPORTED, MR_TYPE_REGISTERED};
 use crate::abi::sys::*;
 use crate::abi::verbs::Sge;
 use crate::driver::Driver;
-use crate::error::Result;
+use crate::error::{Errno, Result};
 use crate::explain;
 use crate::kernel::{self, Object, Region};
 use crate::request::check_access;
@@ -36,7 +36,8 @@ pub struct Mr<D> {
 /// What re-registering can change.
 struct State<D> {
     pd: Arc<Pd<D>>,
-    keys: Keys,
+    lkey: u32,
+    rkey: u32,
     /// None for an imported MR, whose memory is another process's.
     region: Option<Region>,
 }
@@ -81,7 +82,8 @@ impl<D: Driver> Mr<D> {
             context: pd.context.clone(),
             state: Mutex::new(State {
                 pd: pd.clone(),
-                keys,
+                lkey,
+                rkey,
                 region,
             }),
         }
@@ -95,7 +97,7 @@ impl<D: Driver> Mr<D> {
         access: u32,
     ) -> Result<Arc<Self>> {
         let region = Region {
-            pd: pd.handle,
+            pd: pd.handle(),
             addr,
             length,
             iova,
@@ -118,15 +120,23 @@ impl<D: Driver> Mr<D> {
         })
     }
 
+    fn keys(&self, state: &State<D>) -> Keys {
+        Keys {
+            handle: self.public.handle(),
+            lkey: state.lkey,
+            rkey: state.rkey,
+        }
+    }
+
     pub fn deregister(&self) -> Result<()> {
-        self.context.deregister(locked(&self.state).keys)
+        self.context.deregister(self.keys(&locked(&self.state)))
     }
 
     /// Drops this process's record of the region. The kernel keeps it.
     pub fn unimport(&self) {
         let state = locked(&self.state);
         if state.region.is_some() {
-            self.context.forget(state.keys);
+            self.context.forget(self.keys(&state));
         }
     }
 
@@ -141,7 +151,7 @@ impl<D: Driver> Mr<D> {
             .map_or((old.addr, old.length, old.iova), |(at, size)| {
                 (at, size, at)
             });
-        let pd = change.pd.as_ref().map_or(old.pd, |pd| pd.handle);
+        let pd = change.pd.as_ref().map_or(old.pd, |pd| pd.handle());
         let new = Region {
             pd,
             addr,
@@ -161,17 +171,18 @@ impl<D: Driver> Mr<D> {
         let same_pages =
             change.range.is_none() && (old.access & WRITING != 0 || new.access & WRITING == 0);
         let in_place = same_pages
-            .then(|| self.context.change_in_place(state.keys, &old, new))
+            .then(|| self.context.change_in_place(self.keys(&state), &old, new))
             .flatten();
         let keys = match in_place {
             Some(keys) => keys,
-            None => self.context.replace(state.keys, new)?,
+            None => self.context.replace(self.keys(&state), new)?,
         };
         self.public
             .set_registration(keys.handle, keys.lkey, keys.rkey, new.access);
         *state = State {
             pd: change.pd.unwrap_or_else(|| state.pd.clone()),
-            keys,
+            lkey: keys.lkey,
+            rkey: keys.rkey,
             region: Some(new),
         };
         Ok(())
@@ -216,7 +227,17 @@ impl<D: Driver> Context<D> {
         if let (Err(_), Some(region)) = (&result, region) {
             self.remember(keys, region);
         }
-        result.map(drop)
+        // The kernel has one errno for a bound window and for a handle that is no MR's.
+        result.map(drop).map_err(|error| {
+            if error.errno == Errno::EINVAL && self.kernel.query_mr(keys.handle).is_ok() {
+                error!(
+                    EBUSY,
+                    "a memory window is still bound to it; unbind that first"
+                )
+            } else {
+                error
+            }
+        })
     }
 
     /// Newer kernels change the PD and the rights of a region, which then keeps its keys.
@@ -297,7 +318,7 @@ impl<D> fmt::Display for Mr<D> {
         write!(
             f,
             "MR with lkey {:#x} and rkey {:#x}",
-            state.keys.lkey, state.keys.rkey
+            state.lkey, state.rkey
         )?;
         state.region.map_or(Ok(()), |r| {
             write!(

@@ -15,7 +15,6 @@ use crate::kernel::Object;
 pub struct Mw<D> {
     public: Public<ibv_mw>,
     pd: Arc<Pd<D>>,
-    handle: u32,
 }
 
 impl<D: Driver> Mw<D> {
@@ -26,7 +25,7 @@ impl<D: Driver> Mw<D> {
             "the window's type is {type_}, not 1 or 2"
         );
         build(|_| {
-            let response = pd.context.kernel.alloc_mw(pd.handle, type_ as u8)?;
+            let response = pd.context.kernel.alloc_mw(pd.handle(), type_ as u8)?;
             let (context, handle, rkey) = (pd.context.public(), response.mw_handle, response.rkey);
             let public = Public::new(ibv_mw {
                 context,
@@ -38,13 +37,15 @@ impl<D: Driver> Mw<D> {
             Ok(Self {
                 public,
                 pd: pd.clone(),
-                handle,
             })
         })
     }
 
     pub fn dealloc(&self) -> Result<()> {
-        self.pd.context.destroy(Object::Mw, self.handle).map(drop)
+        self.pd
+            .context
+            .destroy(Object::Mw, self.public.handle())
+            .map(drop)
     }
 }
 
@@ -55,6 +56,6 @@ pub fn next_rkey(rkey: u32) -> u32 {
 
 impl<D> fmt::Display for Mw<D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "window {}", self.handle)
+        write!(f, "window {}", self.public.handle())
     }
 }

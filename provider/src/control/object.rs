@@ -7,7 +7,7 @@ use libc::{pthread_cond_t, pthread_mutex_t};
 use triomphe::{Arc, UniqueArc};
 
 use crate::abi::libibverbs;
-use crate::abi::sys::{ibv_cq_ex, ibv_qp, ibv_srq};
+use crate::abi::sys::{ibv_ah, ibv_cq_ex, ibv_mw, ibv_pd, ibv_qp, ibv_srq};
 use crate::error::Result;
 
 /// C may use it at any time, so it is reached a field at a time, never by reference.
@@ -29,6 +29,29 @@ impl<T> Public<T> {
         const { assert!(size_of::<P>() <= size_of::<T>()) };
         self.0.get().cast()
     }
+}
+
+macro_rules! handles {
+    ($($public:ty: $($field:ident).+;)*) => {$(
+        impl Public<$public> {
+            /// The kernel's name for the object. Control verbs read it here each time, as other
+            /// providers do, so one that the program has changed gets the kernel's error.
+            pub fn handle(&self) -> u32 {
+                // SAFETY: the program may not change the field while a verb uses the object.
+                unsafe { (*self.0.get()).$($field).+ }
+            }
+        }
+    )*};
+}
+
+handles! {
+    ibv_pd: handle;
+    ibv_mw: handle;
+    ibv_ah: handle;
+    ibv_cq_ex: handle;
+    libibverbs::Mr: mr.handle;
+    libibverbs::Qp: qp.qp_base.handle;
+    libibverbs::Srq: srq.handle;
 }
 
 /// Waits until the program has acknowledged the events that the kernel reported for a destroyed

@@ -48,7 +48,6 @@ impl fmt::Display for Td {
 pub struct Pd<D> {
     pub public: Public<ibv_pd>,
     pub context: Arc<Context<D>>,
-    pub handle: u32,
     base: Option<Arc<Self>>,
     td: Option<Arc<Td>>,
     parent_domains: AtomicUsize,
@@ -68,7 +67,6 @@ impl<D: Driver> Pd<D> {
         Self {
             public,
             context: context.clone(),
-            handle,
             base,
             td,
             parent_domains: AtomicUsize::new(0),
@@ -104,7 +102,7 @@ impl<D: Driver> Pd<D> {
             base.parent_domains.fetch_add(1, Relaxed);
             Ok(Self::new(
                 &base.context,
-                base.handle,
+                base.handle(),
                 Some(base.clone()),
                 td,
             ))
@@ -125,7 +123,7 @@ impl<D: Driver> Pd<D> {
             EBUSY,
             "a parent domain still uses it"
         );
-        this.context.destroy(Object::Pd, this.handle).map(drop)
+        this.context.destroy(Object::Pd, this.handle()).map(drop)
     }
 
     pub fn is_parent_domain(&self) -> bool {
@@ -139,6 +137,12 @@ impl<D: Driver> Pd<D> {
         } else {
             Sharing::AnyThread
         }
+    }
+}
+
+impl<D> Pd<D> {
+    pub fn handle(&self) -> u32 {
+        self.public.handle()
     }
 }
 
@@ -160,7 +164,7 @@ impl<D> fmt::Display for Pd<D> {
             } else {
                 ""
             },
-            self.handle
+            self.handle()
         )
     }
 }

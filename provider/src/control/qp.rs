@@ -38,7 +38,6 @@ pub struct Qp<D: Driver> {
     /// queue's lock, never before.
     pub(super) control: Mutex<bool>,
     pub(super) qp_num: u32,
-    handle: u32,
     qp_type: ibv_qp_type,
     signal_all: bool,
     cap: ibv_qp_cap,
@@ -89,10 +88,10 @@ impl<D: Driver> Qp<D> {
             names::qp_type(qp_type)
         );
         let mut spec = QpSpec {
-            pd: pd.handle,
-            send_cq: send_cq.handle,
-            recv_cq: recv_cq.handle,
-            srq: srq.as_ref().map(|srq| srq.handle),
+            pd: pd.handle(),
+            send_cq: send_cq.public.handle(),
+            recv_cq: recv_cq.public.handle(),
+            srq: srq.as_ref().map(|srq| srq.public.handle()),
             qp_type,
             signal_all,
             event_fd,
@@ -157,7 +156,6 @@ impl<D: Driver> Qp<D> {
                 watch: new.watch,
                 control: Mutex::new(false),
                 qp_num: new.qp_num,
-                handle: new.handle,
                 qp_type,
                 signal_all,
                 cap,
@@ -179,7 +177,7 @@ impl<D: Driver> Qp<D> {
     }
 
     pub fn modify(&self, attr: &ibv_qp_attr, mask: u32) -> Result<()> {
-        let change = qp_attr::to_kernel(self.handle, attr, mask)?;
+        let change = qp_attr::to_kernel(self.public.handle(), attr, mask)?;
         let state = (mask & IBV_QP_STATE != 0).then_some(attr.qp_state);
         let apply = || -> Result<()> {
             let _control = locked(&self.control);
@@ -205,7 +203,7 @@ impl<D: Driver> Qp<D> {
                 true => explain::modify_qp(
                     context.kernel,
                     &context.device,
-                    self.handle,
+                    self.public.handle(),
                     self.qp_type,
                     attr,
                     mask,
@@ -219,7 +217,13 @@ impl<D: Driver> Qp<D> {
 
     pub fn query(&self, mask: u32) -> Result<(ibv_qp_attr, ibv_qp_init_attr)> {
         qp_attr::check_query_mask(mask)?;
-        let mut attr = qp_attr::from_kernel(&self.pd.context.kernel.query_qp(self.handle, mask)?);
+        let mut attr = qp_attr::from_kernel(
+            &self
+                .pd
+                .context
+                .kernel
+                .query_qp(self.public.handle(), mask)?,
+        );
         attr.cap = self.cap;
         let init = ibv_qp_init_attr {
             qp_context: self.public.user_context(),
@@ -237,11 +241,12 @@ impl<D: Driver> Qp<D> {
     }
 
     pub fn attach_multicast(&self, gid: [u8; 16], lid: u16) -> Result<()> {
-        (self
-            .pd
-            .context
-            .kernel
-            .multicast(IB_USER_VERBS_CMD_ATTACH_MCAST, self.handle, gid, lid))
+        (self.pd.context.kernel.multicast(
+            IB_USER_VERBS_CMD_ATTACH_MCAST,
+            self.public.handle(),
+            gid,
+            lid,
+        ))
         .map_err(|error| error.explain(|errno| explain::attach_multicast(self.qp_type, gid, errno)))
     }
 
@@ -249,7 +254,7 @@ impl<D: Driver> Qp<D> {
         let context = &self.pd.context;
         (context.unless_removed(context.kernel.multicast(
             IB_USER_VERBS_CMD_DETACH_MCAST,
-            self.handle,
+            self.public.handle(),
             gid,
             lid,
         )))
@@ -263,7 +268,7 @@ impl<D: Driver> Qp<D> {
 
     pub fn destroy(&self) -> Result<()> {
         let mut destroyed = locked(&self.control);
-        let events = self.pd.context.destroy(Object::Qp, self.handle)?;
+        let events = self.pd.context.destroy(Object::Qp, self.public.handle())?;
         *destroyed = true;
         drop(destroyed);
         // Before the wait, which may be long: the kernel can give this number to another QP.

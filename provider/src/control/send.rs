@@ -118,7 +118,7 @@ impl<D: Driver> Sender<D> {
                 .unwrap_or_default();
             self.pd
                 .context
-                .read_registered(self.pd.handle, *sge, part)?;
+                .read_registered(self.pd.handle(), *sge, part)?;
         }
         self.ring
             .set_inline(std::iter::once(&value[..]), draft.length)

@@ -23,7 +23,6 @@ pub struct Srq<D: Driver> {
     pub public: Public<libibverbs::Srq>,
     pub(super) receiver: Lock<Receiver<D>>,
     pub(super) capacity: AtomicU32,
-    pub(super) handle: u32,
     pub(super) watch: D::SrqWatch,
     pd: Arc<Pd<D>>,
 }
@@ -39,7 +38,7 @@ impl<D: Driver> Srq<D> {
         let context = &pd.context;
         build(|user_handle| {
             let new = (context.driver.create_srq(&SrqSpec {
-                pd: pd.handle,
+                pd: pd.handle(),
                 attr: *attr,
                 user_handle,
                 event_fd,
@@ -64,7 +63,6 @@ impl<D: Driver> Srq<D> {
                 }),
                 receiver: Lock::new(Receiver::new(Some(new.ring), new.max_sge), pd.sharing()),
                 capacity: new.capacity.into(),
-                handle: new.handle,
                 watch: new.watch,
                 pd: pd.clone(),
             })
@@ -80,7 +78,7 @@ impl<D: Driver> Srq<D> {
             },
         ) = (self.pd.context.kernel, *attr);
         let change = ib_uverbs_modify_srq {
-            srq_handle: self.handle,
+            srq_handle: self.public.handle(),
             attr_mask,
             max_wr,
             srq_limit,
@@ -106,7 +104,7 @@ impl<D: Driver> Srq<D> {
             max_sge,
             srq_limit,
             ..
-        } = self.pd.context.kernel.query_srq(self.handle)?;
+        } = self.pd.context.kernel.query_srq(self.public.handle())?;
         Ok(ibv_srq_attr {
             max_wr,
             max_sge,
@@ -116,13 +114,13 @@ impl<D: Driver> Srq<D> {
 
     pub fn destroy(&self) -> Result<()> {
         self.public
-            .await_events(self.pd.context.destroy(Object::Srq, self.handle)?);
+            .await_events(self.pd.context.destroy(Object::Srq, self.public.handle())?);
         Ok(())
     }
 }
 
 impl<D: Driver> fmt::Display for Srq<D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "SRQ {}", self.handle)
+        write!(f, "SRQ {}", self.public.handle())
     }
 }

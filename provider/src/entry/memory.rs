@@ -78,7 +78,7 @@ pub extern "C" fn advise_mr<D: Driver>(
 ) -> c_int {
     let advise = || {
         pd.context.kernel.advise_mr(
-            pd.handle,
+            pd.handle(),
             advice,
             flags,
             ranges.get(check_advice_count(count)?, "sg_list")?,

@@ -27,11 +27,9 @@ pub fn destroy(object: Object, errno: Errno) -> Option<String> {
         }
         (Object::Cq | Object::Srq, Errno::EBUSY) => "a QP still uses it; destroy the QP first",
         (Object::Qp, Errno::EBUSY) => "it is still attached to a multicast group; detach it first",
-        (Object::Mr, Errno::EBUSY | Errno::EINVAL) => {
-            "a memory window is still bound to it; unbind that first"
-        }
-        (_, Errno::ENOENT) => {
-            "the kernel has no such object; was it destroyed through another import?"
+        (Object::Mr, Errno::EBUSY) => "a memory window is still bound to it; unbind that first",
+        (_, Errno::ENOENT | Errno::EINVAL) => {
+            "the kernel has no such object; was its handle overwritten, or was it destroyed through another import?"
         }
         _ => return None,
     };
