@@ -5,6 +5,9 @@ use std::{env, error::Error, fs, path::PathBuf};
 #[path = "abi/checks.rs"]
 mod checks;
 #[allow(dead_code, reason = "only the layouts matter here")]
+#[path = "abi/cm.rs"]
+mod cm;
+#[allow(dead_code, reason = "only the layouts matter here")]
 #[path = "abi/rxe.rs"]
 mod rxe;
 #[allow(dead_code, reason = "only the layouts matter here")]

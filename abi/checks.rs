@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 
-use crate::{rxe, siw, verbs};
+use crate::{cm, rxe, siw, verbs};
 
 /// Asserts the offsets of `fields`, for a Rust struct that lies `at` bytes into a C one.
 macro_rules! fields {
@@ -34,6 +34,7 @@ pub fn c_source(headers_know: &dyn Fn(&str) -> bool) -> String {
     check_verbs(&mut checks, headers_know);
     check_rxe(&mut checks, headers_know);
     check_siw(&mut checks);
+    check_cm(&mut checks);
     checks.0
 }
 
@@ -134,4 +135,13 @@ fn check_siw(checks: &mut Checks) {
     checks.offset("siw_cqe", "qp_id", completion::QP_ID);
     checks.size("siw_cqe", completion::SIZE);
     checks.size("siw_cq_ctrl", completion::TRAILER_SIZE);
+}
+
+fn check_cm(checks: &mut Checks) {
+    cm::layouts(|c_struct, size, members| {
+        checks.size(c_struct, size);
+        for (member, offset) in members {
+            checks.offset(c_struct, member.trim_start_matches("r#"), *offset);
+        }
+    });
 }

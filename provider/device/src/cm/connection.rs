@@ -2,6 +2,7 @@
 //!
 //! A UD id only asks for its peer's QP number: a request and a reply, and no connection remains.
 
+use std::mem;
 use std::time::{Duration, Instant};
 
 use ferroce_abi::cm::{self as abi, event, reject, sidr};
@@ -11,6 +12,7 @@ use zerocopy::FromZeros;
 
 use super::events::Event;
 use super::id::{Handle, State, owned};
+use super::listener::Wait;
 use super::{Cm, FileId};
 use Phase::*;
 
@@ -68,8 +70,7 @@ pub struct Connection {
     pub qp: QpSettings,
     /// As the listener sees it.
     pub request: (abi::ConnParam, abi::Ece),
-    /// The listener whose backlog has no room for the request.
-    pub waits_at: Option<Handle>,
+    wait: Option<Wait>,
     peer: Option<Handle>,
     deadline: Option<Instant>,
 }
@@ -86,7 +87,7 @@ impl Connection {
             phase,
             qp,
             request,
-            waits_at: None,
+            wait: None,
             peer: None,
             deadline: None,
         }
@@ -136,9 +137,11 @@ pub fn datagram_param(param: &abi::ConnParam) -> abi::UdParam {
 impl Cm {
     pub(super) fn connect(&mut self, file: FileId, c: abi::Connect) -> nix::Result<()> {
         let id = owned(&mut self.ids, file, c.id)?;
-        if c.conn_param.valid == 0 || !matches!(id.state, State::RouteResolved) {
+        let (State::RouteResolved, Some(destination), 1..) =
+            (&id.state, id.destination, c.conn_param.valid)
+        else {
             return Err(Errno::EINVAL);
-        }
+        };
         let mut request = match id.qp_type {
             sys::IBV_QPT_RC | sys::IBV_QPT_UC => as_received(&c.conn_param, REQUEST_DATA)?,
             sys::IBV_QPT_UD => as_received(&c.conn_param, DATAGRAM_REQUEST_DATA)?,
@@ -148,8 +151,8 @@ impl Cm {
         let mut connection = Connection::new(c.id, RequestSent, (request, c.ece));
         connection.qp.responder_resources = c.conn_param.responder_resources;
         id.state = State::Connection(Box::new(connection));
-        self.enter(c.id, RequestSent);
-        self.deliver_request(c.id);
+        let port_space = id.port_space;
+        self.send_request(c.id, port_space, destination);
         Ok(())
     }
 
@@ -345,6 +348,9 @@ impl Cm {
     }
 
     pub(super) fn time_out(&mut self, handle: Handle) {
+        if let Some(Wait::ForListener(_)) = self.connection(handle).and_then(|c| c.wait) {
+            return self.deliver_request(handle);
+        }
         let event = match self.phase(handle) {
             Some(DisconnectSent) => return self.disconnected(handle, TimeWait, -libc::ETIMEDOUT),
             Some(TimeWait) => Event::new(handle, event::TIMEWAIT_EXIT, 0),
@@ -360,22 +366,38 @@ impl Cm {
         let Some(id) = self.ids.get_mut(&handle) else {
             return;
         };
-        let wait = match phase {
+        let timeout = match phase {
             RequestSent | ReplySent if peer_listens && !id.is_datagram() => Some(PROGRAM_TIMEOUT),
             RequestSent | ReplySent | DisconnectSent => Some(TIMEOUT),
             TimeWait => id.path.map(|path| path.timewait()),
             _ => None,
         };
-        let Some(connection) = id.connection() else {
+        self.update(handle, phase, None, timeout);
+    }
+
+    pub(super) fn hold_request(&mut self, handle: Handle, wait: Wait, timeout: Duration) {
+        self.update(handle, RequestSent, Some(wait), Some(timeout));
+    }
+
+    fn update(
+        &mut self,
+        handle: Handle,
+        phase: Phase,
+        wait: Option<Wait>,
+        timeout: Option<Duration>,
+    ) {
+        let deadline = timeout.map(|timeout| self.now + timeout);
+        let Some(connection) = self.connection(handle) else {
             return;
         };
-        if let Some(deadline) = connection.deadline {
-            self.timers.remove(&(deadline, handle));
+        connection.phase = phase;
+        let old_wait = mem::replace(&mut connection.wait, wait);
+        if let Some(old_deadline) = mem::replace(&mut connection.deadline, deadline) {
+            self.timers.remove(&(old_deadline, handle));
         }
-        (connection.phase, connection.deadline) = (phase, wait.map(|wait| self.now + wait));
-        (self.timers).extend(connection.deadline.map(|deadline| (deadline, handle)));
-        if let Some(listener) = connection.waits_at.take() {
-            self.stop_waiting(listener, handle);
+        self.timers.extend(deadline.map(|at| (at, handle)));
+        if let Some(old_wait) = old_wait {
+            self.stop_waiting(handle, old_wait);
         }
     }
 

@@ -1,19 +1,31 @@
 //! Leads a request to its listener, and makes the id for it.
 
 use std::collections::BTreeSet;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
 
 use ferroce_abi::cm::{self as abi, event, reject};
 use nix::errno::Errno;
 
-use super::connection::{Connection, Phase, datagram_param};
+use super::connection::{Connection, Phase, TIMEOUT, datagram_param};
 use super::events::Event;
 use super::id::{Handle, Id, State, owned};
-use super::ports::Missed;
+use super::ports::{Missed, PortName};
 use super::{Cm, FileId};
 
 /// Linux's `net.rdma_ucm.max_backlog`.
 pub const MAX_BACKLOG: u32 = 1024;
+
+/// How long a request waits for somebody to listen on its port. People start a server and its
+/// client in one command line, and no network delays the client here.
+pub const GRACE: Duration = Duration::from_millis(250);
+
+/// Why a request has not reached a listener yet.
+#[derive(Clone, Copy)]
+pub enum Wait {
+    ForListener(PortName),
+    ForRoom(Handle),
+}
 
 pub struct Listener {
     /// How many more requests may be unread.
@@ -38,7 +50,22 @@ impl Cm {
         };
         let waiting = BTreeSet::new();
         id.state = State::Listening(Listener { room, waiting });
+        let port = (id.port_space, id.source.map_or(0, |source| source.port()));
+        let early = self.early.range((port, 0)..=(port, Handle::MAX));
+        for (_, requester) in early.copied().collect::<Vec<_>>() {
+            self.deliver_request(requester);
+        }
         Ok(())
+    }
+
+    pub(super) fn send_request(&mut self, requester: Handle, port_space: u16, to: SocketAddr) {
+        if let Err(Missed::Port) = self.ports.listener(port_space, to) {
+            let port = (port_space, to.port());
+            self.early.insert((port, requester));
+            self.hold_request(requester, Wait::ForListener(port), GRACE);
+        } else {
+            self.deliver_request(requester);
+        }
     }
 
     fn listener(&mut self, handle: Handle) -> Option<&mut Listener> {
@@ -61,9 +88,14 @@ impl Cm {
         }
     }
 
-    pub(super) fn stop_waiting(&mut self, listener: Handle, requester: Handle) {
-        if let Some(listener) = self.listener(listener) {
-            listener.waiting.remove(&requester);
+    pub(super) fn stop_waiting(&mut self, requester: Handle, wait: Wait) {
+        match wait {
+            Wait::ForListener(port) => drop(self.early.remove(&(port, requester))),
+            Wait::ForRoom(listener) => {
+                if let Some(listener) = self.listener(listener) {
+                    listener.waiting.remove(&requester);
+                }
+            }
         }
     }
 
@@ -93,7 +125,7 @@ impl Cm {
         let listener = self.listener(handle)?;
         if listener.room == 0 {
             listener.waiting.insert(requester);
-            self.connection(requester)?.waits_at = Some(handle);
+            self.hold_request(requester, Wait::ForRoom(handle), TIMEOUT);
             return Some(Ok(()));
         }
         let Ok(responder) = self.allocate(passive.file) else {

@@ -26,7 +26,7 @@ use crate::addresses::Addresses;
 use events::Files;
 use id::{Handle, Id};
 use multicast::Membership;
-use ports::Ports;
+use ports::{PortName, Ports};
 
 pub type FileId = u64;
 
@@ -49,6 +49,8 @@ pub struct Cm {
     memberships: FxHashMap<Handle, Membership>,
     last_handle: Handle,
     ports: Ports,
+    /// Requests that came before their listener, by port.
+    early: BTreeSet<(PortName, Handle)>,
     timers: BTreeSet<(Instant, Handle)>,
     now: Instant,
 }
@@ -61,6 +63,7 @@ impl Default for Cm {
             memberships: FxHashMap::default(),
             last_handle: 0,
             ports: Ports::default(),
+            early: BTreeSet::new(),
             timers: BTreeSet::new(),
             now: Instant::now(),
         }

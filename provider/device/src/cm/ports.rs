@@ -13,7 +13,7 @@ use super::id::{Handle, Id, State};
 pub const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
 
 /// A port space, and a port in it.
-type PortName = (u16, u16);
+pub type PortName = (u16, u16);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Binding {

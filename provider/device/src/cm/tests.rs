@@ -119,7 +119,7 @@ impl Rig {
     fn assert_nothing_outlives_the_files(mut self) {
         FILES.into_iter().for_each(|file| self.cm.close(file));
         assert!(self.cm.ids.is_empty() && self.cm.memberships.is_empty());
-        assert!(self.cm.ports.is_empty());
+        assert!(self.cm.ports.is_empty() && self.cm.early.is_empty());
         assert_eq!(self.cm.next_deadline(), None);
         assert_eq!(self.cm.take_changed(), []);
     }
@@ -154,6 +154,22 @@ fn an_unanswered_disconnect_times_out() {
     assert_eq!(rig.events(CLIENT), timed_out);
     rig.wait(Duration::from_millis(512));
     assert_eq!(rig.events(CLIENT), [(event::TIMEWAIT_EXIT, 0)]);
+}
+
+#[test]
+fn a_request_waits_a_moment_for_its_listener() {
+    let mut rig = Rig::new();
+    rig.connect(CLIENT, 7);
+    rig.connect(CLIENT, 8);
+    rig.wait(listener::GRACE / 2);
+    rig.listen(SERVER, 7, 0);
+    assert_eq!(rig.events(SERVER), [(event::CONNECT_REQUEST, 0)]);
+    assert_eq!(rig.events(CLIENT), []);
+    rig.wait(listener::GRACE / 2);
+    let refused = (event::REJECTED, reject::INVALID_SERVICE_ID.into());
+    assert_eq!(rig.events(CLIENT), [refused]);
+    rig.connect(CLIENT, 8);
+    rig.assert_nothing_outlives_the_files();
 }
 
 #[test]
@@ -216,16 +232,15 @@ fn garbage() -> impl Strategy<Value = (u32, Vec<u32>)> {
         port_space::UDP.into(),
         1 << 24,
     ];
-    let word = prop_oneof![
-        3 => Just(0),
-        6 => 1..16u32,
-        3 => prop::sample::select(words.to_vec()),
-        1 => any::<u32>(),
-    ];
-    let length = prop_oneof![9 => Just(76), 1 => 0..76usize];
-    (0..26u32, prop::collection::vec(word, 76), length).prop_map(|(cmd, mut words, length)| {
-        words.truncate(length);
-        (cmd, words)
+    let cut = prop_oneof![9 => Just(76), 1 => 0..76usize];
+    (0..26u32, cut).prop_perturb(move |(cmd, length), mut random| {
+        let word = |_| match random.next_u32() as usize % 24 {
+            small @ 0..16 => small as u32,
+            index @ 16..21 => words[index - 16],
+            21 => random.next_u32(),
+            _ => 0,
+        };
+        (cmd, (0..length).map(word).collect())
     })
 }
 
