@@ -2,7 +2,7 @@
 # Read at the start of every job.
 set -Eeuo pipefail
 trap 'echo "status $? from: $BASH_COMMAND" >&2' ERR
-cd /tmp/work
+cd "${WORK-/tmp/work}"
 
 fail() {
     echo "$*" >&2

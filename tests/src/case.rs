@@ -1,11 +1,12 @@
 //! A test case, and the runs it stands for: one for each release it applies to.
 
-use crate::{Device, Guest, Image, Machine, Provider, Release, Setup, host};
+use crate::{Device, Direct, Guest, Image, Machine, Provider, Release, Setup, host};
 use anyhow::Result;
 use std::sync::Arc;
 use std::time::Duration;
 
-type Body = dyn Fn(&mut [Guest]) -> Result<()> + Send + Sync;
+/// It is given its guests and its deadline.
+type Body = dyn Fn(&mut [Guest], Duration) -> Result<()> + Send + Sync;
 
 /// Unless told otherwise, a case runs on ferroce and an rxe device: on Debian 12 and sid in
 /// `make test`, and also on Debian 13 and Linux 5.10 in `make test-all`.
@@ -37,7 +38,7 @@ impl Case {
         name: impl Into<String>,
         body: impl Fn(&mut Guest) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        Self::with_guests(name, 1, Arc::new(move |guests| body(&mut guests[0])))
+        Self::with_guests(name, 1, Arc::new(move |guests, _| body(&mut guests[0])))
     }
 
     /// A function that drives two linked guests.
@@ -45,7 +46,7 @@ impl Case {
         name: impl Into<String>,
         body: impl Fn(&mut Guest, &mut Guest) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        let both = move |guests: &mut [Guest]| {
+        let both = move |guests: &mut [Guest], _| {
             let [first, second] = guests.get_disjoint_mut([0, 1])?;
             body(first, second)
         };
@@ -57,7 +58,32 @@ impl Case {
         name: impl Into<String>,
         body: impl Fn() -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        Self::with_guests(name, 0, Arc::new(move |_| body())).on(&[Release::Debian12])
+        Self::with_guests(name, 0, Arc::new(move |_, _| body())).on(&[Release::Debian12])
+    }
+
+    /// A function that runs scripts on the direct device: on the host, unless [`Self::in_guest`].
+    pub fn direct(
+        name: impl Into<String>,
+        body: impl Fn(&mut Direct) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        let placed = move |guests: &mut [Guest], deadline| match guests {
+            [] => body(&mut Direct::Host(deadline)),
+            [guest, ..] => body(&mut Direct::Guest(guest)),
+        };
+        let name = format!("direct::{}", name.into());
+        Self::with_guests(name, 0, Arc::new(placed)).on(&[Release::Debian12])
+    }
+
+    /// A bash script on the direct device that passes by exiting 0.
+    pub fn direct_script(name: impl Into<String>, script: impl Into<String>) -> Self {
+        let script = script.into();
+        Self::direct(name, move |direct| direct.run(&script).map(drop))
+    }
+
+    /// Moves a [`Self::direct`] case to Debian 13 and sid, with no RDMA module loaded.
+    pub fn in_guest(mut self) -> Self {
+        self.guests = 1;
+        self.bare().on(&[Release::Debian13, Release::Sid])
     }
 
     fn with_guests(name: impl Into<String>, guests: usize, body: Arc<Body>) -> Self {
@@ -211,7 +237,7 @@ impl Run {
                 }
                 guest.allow(case.deadline);
             }
-            (case.body)(&mut guests)
+            (case.body)(&mut guests, case.deadline)
         });
         // A case that failed may not have undone its changes.
         if verdict.is_ok() && !case.spoils_guest && !guests.iter().any(Guest::is_lost) {

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod case;
+mod direct;
 mod guest;
 pub mod host;
 mod machine;
@@ -9,5 +10,6 @@ mod qemu;
 
 pub use anyhow::{Context, Result, bail, ensure};
 pub use case::{Case, Guests, Run};
+pub use direct::Direct;
 pub use guest::{Guest, Job, Output, Provider};
 pub use machine::{Device, Image, Machine, Release, Setup};
