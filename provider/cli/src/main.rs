@@ -4,8 +4,8 @@
 mod output;
 
 mod arguments;
-mod choice;
 mod doctor;
+mod enable;
 mod library;
 mod manage;
 mod probe;
@@ -85,14 +85,14 @@ fn perform(action: Action) -> Result<u8> {
         Action::Persistent => {
             let list = SavedList::load()?;
             list.entries().iter().for_each(|entry| println!("{entry}"));
-            list.require_readable()?;
+            list.require_valid()?;
         }
         Action::Doctor(options) => return doctor::run(&options),
         Action::Enable {
             config_dir,
             by_package,
-        } => choice::enable(config_dir.as_deref(), by_package)?,
-        Action::Disable { by_package } => choice::disable(by_package)?,
+        } => enable::enable(config_dir.as_deref(), by_package)?,
+        Action::Disable { by_package } => enable::disable(by_package)?,
         Action::Run(program) => return run::run(&program),
         Action::Sandbox(options) => return sandbox::run(&options),
         Action::Completions { shell } => arguments::print_completions(shell),
@@ -104,13 +104,13 @@ fn perform(action: Action) -> Result<u8> {
 fn perform_internal(action: Internal) -> Result<u8> {
     match action {
         Internal::SandboxAgent => return sandbox::agent::main(),
-        Internal::DeleteDevice { index } => return Ok(manage::delete_now(index)),
+        Internal::DeleteDevice { index } => return Ok(manage::delete_in_child(index)),
         Internal::Probe { device } => {
             println!("{}", serde_json::to_string(&probe::open_here(&device))?)
         }
         Internal::Exercise { device } => println!(
             "{}",
-            serde_json::to_string(&doctor::local::exercise(&device)?)?
+            serde_json::to_string(&doctor::exercise::run_here(&device)?)?
         ),
         Internal::LinkNames => {
             ferroce_abi::libibverbs::provider_link_names().for_each(|name| println!("{name}"))

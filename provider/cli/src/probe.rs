@@ -1,13 +1,21 @@
-//! Asking libibverbs about a device, in a child process: its warnings are then ours to read,
+//! Asking libibverbs about a device, in a child process: its warnings can then be captured,
 //! and a provider that crashes or hangs becomes a finding.
 
 use crate::{
+    library::driver_name,
     system::{file_name, own_command, wait_for},
-    verbs::Context,
+    verbs::{Context, Unclaimed, loaded_objects},
 };
 use anyhow::{Context as _, Result, ensure};
+use ferroce_abi::libibverbs::provider_link_names;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use std::{io, path::PathBuf, process::Stdio, thread, time::Duration};
+use std::{
+    fmt, io,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    thread,
+    time::Duration,
+};
 
 #[derive(Deserialize, Serialize)]
 pub struct Opened {
@@ -29,34 +37,63 @@ impl Opened {
     }
 }
 
+#[derive(Deserialize, Serialize)]
+pub enum Failure {
+    /// No provider accepts the device.
+    Unclaimed,
+    /// A provider accepts it, and then fails, crashes or hangs.
+    Broken(String),
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unclaimed => Unclaimed.fmt(out),
+            Self::Broken(cause) => out.write_str(cause),
+        }
+    }
+}
+
+#[derive(Deserialize, Serialize)]
 pub struct Probe {
-    pub opened: Result<Opened, String>,
-    /// Why libibverbs could not load a driver, or why ferroce stood aside or failed.
-    pub complaints: Vec<String>,
+    pub opened: Result<Opened, Failure>,
+    /// The driver name by which libibverbs loaded ferroce, if it did.
+    pub ferroce_driver: Option<PathBuf>,
+    /// What libibverbs and the provider printed. It is for the user to read, never to be parsed.
+    #[serde(skip)]
+    pub messages: Vec<String>,
 }
 
 pub fn open(device: &str) -> Probe {
-    match in_child(&["probe", "--", device]) {
-        Ok((opened, log)) => {
-            let telling = |line: &&str| {
-                line.starts_with("libibverbs:")
-                    || line.contains("standing aside")
-                    || line.contains("ibv_open_device")
-            };
-            let mut complaints: Vec<_> = log.lines().filter(telling).map(str::to_owned).collect();
-            complaints.sort();
-            complaints.dedup();
-            Probe { opened, complaints }
+    run(own_command(&["probe", "--", device]).env("FERROCE_LOG", "error"))
+}
+
+/// As `open`, with ferroce loaded before any other provider, and saying what it does.
+pub fn open_with_first(device: &str, ferroce_driver: &Path) -> Probe {
+    let mut command = own_command(&["probe", "--", device]);
+    run(command
+        .env("FERROCE_LOG", "info")
+        .env("RDMAV_DRIVERS", ferroce_driver))
+}
+
+fn run(command: &mut Command) -> Probe {
+    match in_child(command) {
+        Ok((probe, stderr)) => {
+            let mut messages: Vec<_> = stderr.lines().map(str::to_owned).collect();
+            messages.sort();
+            messages.dedup();
+            Probe { messages, ..probe }
         }
         Err(error) => Probe {
-            opened: Err(format!("{error:#}")),
-            complaints: Vec::new(),
+            opened: Err(Failure::Broken(format!("{error:#}"))),
+            ferroce_driver: None,
+            messages: Vec::new(),
         },
     }
 }
 
 /// The child's side of `open`.
-pub fn open_here(device: &str) -> Result<Opened, String> {
+pub fn open_here(device: &str) -> Probe {
     let open = || -> Result<Opened> {
         let context = Context::open(device)?;
         let provider_file = context
@@ -67,16 +104,26 @@ pub fn open_here(device: &str) -> Result<Opened, String> {
             path_mtu: context.path_mtu()?,
         })
     };
-    open().map_err(|error| format!("{error:#}"))
+    let opened = open().map_err(|error| {
+        if error.is::<Unclaimed>() {
+            Failure::Unclaimed
+        } else {
+            Failure::Broken(format!("{error:#}"))
+        }
+    });
+    let is_ours = |file: &PathBuf| provider_link_names().any(|name| file.ends_with(name));
+    let link = loaded_objects().into_iter().find(is_ours);
+    Probe {
+        opened,
+        ferroce_driver: link.as_deref().and_then(Path::parent).map(driver_name),
+        messages: Vec::new(),
+    }
 }
 
 /// Runs a hidden subcommand that prints JSON. Returns that, and its stderr.
-pub fn in_child<T: DeserializeOwned>(arguments: &[&str]) -> Result<(T, String)> {
-    let mut command = own_command(arguments);
-    // It is the kernel's path that is in question.
-    command
-        .env("FERROCE_LOG", "info")
-        .env_remove("FERROCE_DIRECT");
+pub fn in_child<T: DeserializeOwned>(command: &mut Command) -> Result<(T, String)> {
+    // The question is about the kernel's device.
+    command.env_remove("FERROCE_DIRECT");
     let mut child = command
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())

@@ -32,7 +32,7 @@ const RXE: &[Driver] = &[Driver::Rxe];
 pub struct Arguments {
     /// Leave the saved list alone
     #[arg(short = 'n', global = true)]
-    transient: bool,
+    no_save: bool,
     /// Show only interfaces whose link is up
     #[arg(short = 'l', global = true)]
     link_up_only: bool,
@@ -80,13 +80,13 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         }
         Some(Action::Stop) => manage::stop(RXE)?,
         Some(Action::Add { netdev }) => {
-            let (device, _) = manage::add(netdev, Driver::Rxe, None, !arguments.transient)?;
+            let (device, _) = manage::add(netdev, Driver::Rxe, None, !arguments.no_save)?;
             if verbose {
                 println!("{} is on {netdev}", device.name);
             }
         }
         Some(Action::Remove { target }) => {
-            let removed = manage::remove(target, RXE, !arguments.transient)?;
+            let removed = manage::remove(target, RXE, !arguments.no_save)?;
             removed
                 .iter()
                 .filter(|_| verbose)
@@ -98,7 +98,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
                 .iter()
                 .filter(|entry| entry.driver == Driver::Rxe)
                 .for_each(|entry| println!("{}", entry.netdev));
-            list.require_readable()?;
+            list.require_valid()?;
         }
         Some(Action::Debug { .. }) => bail!(
             "the kernel's rxe has no debug switch any more; run programs with FERROCE_LOG=trace"

@@ -33,7 +33,8 @@ struct DeviceStatus {
     driver: Driver,
     interface: Option<String>,
     active: bool,
-    saved: bool,
+    /// None if the saved list cannot be read.
+    saved: Option<bool>,
     address: Option<std::net::IpAddr>,
     gid_index: Option<u8>,
     gids: Vec<Gid>,
@@ -44,7 +45,7 @@ struct DeviceStatus {
     error: Option<String>,
 }
 
-fn describe(device: &Device, list: &SavedList) -> DeviceStatus {
+fn describe(device: &Device, list: Option<&SavedList>) -> DeviceStatus {
     let opened = probe::open(&device.name).opened;
     let gids = device.gids();
     let gid = gid::best(&gids);
@@ -53,7 +54,7 @@ fn describe(device: &Device, list: &SavedList) -> DeviceStatus {
         driver: device.driver,
         interface: device.netdev().map(str::to_owned),
         active: device.active(),
-        saved: list.has(device),
+        saved: list.map(|list| list.has(device)),
         address: device.address(),
         gid_index: if device.driver == Driver::Siw {
             Some(0)
@@ -67,19 +68,19 @@ fn describe(device: &Device, list: &SavedList) -> DeviceStatus {
             .as_ref()
             .ok()
             .map(|opened| opened.provider_file.clone()),
-        error: opened.err(),
+        error: opened.err().map(|failure| failure.to_string()),
     }
 }
 
 pub fn show(json: bool) -> Result<()> {
-    let (devices, list) = (device::list()?, SavedList::load()?);
-    list.warn();
+    let (devices, list) = (device::list()?, SavedList::load_or_warn());
+    list.iter().for_each(SavedList::warn);
     let status = Status {
         devices: devices
             .iter()
-            .map(|device| describe(device, &list))
+            .map(|device| describe(device, list.as_ref()))
             .collect(),
-        absent: list.absent(&devices),
+        absent: list.unwrap_or_default().absent(&devices),
         interfaces: interface::list()?,
     };
     if json {
@@ -94,11 +95,11 @@ pub fn show(json: bool) -> Result<()> {
     Ok(())
 }
 
-/// What stands between this machine and its first device, and the command for it.
+/// Why the machine has no device, and the command that gives it one.
 pub fn how_to_get_one(interfaces: &[Interface]) -> (String, String) {
     let Some(driver) = Driver::ALL
         .into_iter()
-        .find(|driver| module::available(driver.module()))
+        .find(|driver| module::has_driver(*driver))
     else {
         return module::missing(Driver::Rxe);
     };
@@ -108,7 +109,7 @@ pub fn how_to_get_one(interfaces: &[Interface]) -> (String, String) {
         .collect();
     let ready = interfaces
         .iter()
-        .find(|interface| interface.ethernet && interface.troubles(driver).is_empty());
+        .find(|interface| interface.ethernet && interface.problems(driver).is_empty());
     let netdev = ready.map_or_else(
         || "INTERFACE".into(),
         |interface| shell_word(&interface.name),
@@ -153,7 +154,7 @@ fn print_table(status: &Status) -> io::Result<()> {
             cell(device.address),
             cell(device.gid_index),
             cell(device.path_mtu),
-            (if device.saved { "yes" } else { "no" }).into(),
+            cell(device.saved.map(|saved| if saved { "yes" } else { "no" })),
             provider,
         ];
         writeln!(table, "{}", row.join("\t"))?;

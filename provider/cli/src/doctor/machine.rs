@@ -1,6 +1,6 @@
 //! The checks that are about the machine rather than one device.
 
-use super::{Finding, local};
+use super::{Finding, local, veth};
 use crate::{
     saved::{self, Entry, SavedList},
     status,
@@ -23,10 +23,7 @@ pub fn examine(only: Option<&str>) -> Result<Vec<Finding>> {
     }
     if devices.is_empty() && !super::any_problem(&findings) {
         let (cause, fix) = status::how_to_get_one(&interfaces);
-        let check = if Driver::ALL
-            .iter()
-            .any(|driver| module::available(driver.module()))
-        {
+        let check = if Driver::ALL.iter().any(|driver| module::has_driver(*driver)) {
             "device"
         } else {
             "module"
@@ -37,10 +34,12 @@ pub fn examine(only: Option<&str>) -> Result<Vec<Finding>> {
             fix,
         ));
     }
+    let all = device::list()?;
     for device in &devices {
         findings.extend(
             local::examine(device)
                 .into_iter()
+                .chain(veth::examine(device, &all))
                 .map(|finding| finding.about(&device.name)),
         );
     }
@@ -54,7 +53,7 @@ fn namespace(devices: &[Device]) -> Option<Finding> {
             .iter()
             .filter(ours)
             .all(|device| device.driver == Driver::Siw);
-    if only_siw || !module::available(Driver::Rxe.module()) {
+    if only_siw || !module::has_driver(Driver::Rxe) {
         None
     } else if !module::loaded(Driver::Rxe.module()) {
         let message = "this is a network namespace; whether rxe supports them shows once its module is loaded";
@@ -88,14 +87,14 @@ fn persistence(devices: &[Device], interfaces: &[Interface]) -> Vec<Finding> {
         Err(error) => return vec![Finding::problem("saved", format!("{error:#}"), edit)],
     };
     let mut findings: Vec<_> = list
-        .complaints()
+        .line_errors()
         .into_iter()
-        .map(|complaint| Finding::problem("saved", complaint, &edit))
+        .map(|error| Finding::problem("saved", error, &edit))
         .collect();
     findings.extend(
         list.absent(devices)
             .iter()
-            .map(|entry| why_absent(entry, interfaces)),
+            .map(|entry| why_absent(entry, devices, interfaces)),
     );
     for device in devices.iter().filter(|device| !list.has(device)) {
         if let Some(netdev) = device.netdev() {
@@ -118,28 +117,36 @@ fn persistence(devices: &[Device], interfaces: &[Interface]) -> Vec<Finding> {
     findings
 }
 
-fn why_absent(entry: &Entry, interfaces: &[Interface]) -> Finding {
+fn why_absent(entry: &Entry, devices: &[Device], interfaces: &[Interface]) -> Finding {
     let absent = format!(
         "the saved {} device on {} is absent",
         entry.driver, entry.netdev
     );
-    if !module::available(entry.driver.module()) {
+    let renamed = devices
+        .iter()
+        .find(|device| entry.predates_rename(device, interfaces));
+    let renamed_to = renamed.and_then(Device::netdev);
+    if !module::has_driver(entry.driver) {
         let (cause, fix) = module::missing(entry.driver);
         Finding::problem("module", format!("{absent}: {cause}"), fix)
-    } else if interfaces
-        .iter()
-        .all(|interface| interface.name != entry.netdev)
-    {
+    } else if let Some(netdev) = renamed_to {
+        let message = format!("{absent}: its interface is now called {netdev}");
+        Finding::problem(
+            "saved",
+            message,
+            status::add_command(entry.driver, &shell_word(netdev)),
+        )
+    } else if entry.interface(interfaces).is_none() {
         let message = format!(
             "{absent}: {}",
-            interface::no_such(&entry.netdev, interfaces)
+            interface::not_found_message(&entry.netdev, interfaces)
         );
         Finding::problem(
             "saved",
             message,
             format!(
                 "bring the interface back, or: sudo ferroce remove {}",
-                shell_word(&entry.netdev)
+                shell_word(entry.name.as_ref().unwrap_or(&entry.netdev))
             ),
         )
     } else {

@@ -1,9 +1,13 @@
 //! `ferroce doctor`: what is wrong with the set-up, and the command that mends it.
 
-pub mod local;
+pub mod exercise;
+mod local;
 mod machine;
+mod path;
 mod peer;
+mod provider;
 mod transfer;
+mod veth;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};

@@ -2,11 +2,15 @@
 
 use super::Finding;
 use crate::{
-    system::{device::Device, gid::Gid},
+    system::{
+        device::Device,
+        distribution::{Package, how_to_install},
+        gid::Gid,
+    },
     verbs::{
         Context,
         connection::{self, Connection},
-        endpoint::{Endpoint, Route},
+        endpoint::{Endpoint, Path},
     },
 };
 use anyhow::{Context as _, Result, ensure};
@@ -29,22 +33,22 @@ pub type Outcome = Result<(), String>;
 pub trait Stream: Read + Write + Send {}
 impl<T: Read + Write + Send> Stream for T {}
 
-/// The stream over which the two ends keep in step, a line of JSON at a time.
-pub struct Link {
+/// The out-of-band stream over which the two ends keep in step, a line of JSON at a time.
+pub struct Control {
     stream: BufReader<Box<dyn Stream>>,
-    caller: bool,
+    client: bool,
 }
 
-impl Link {
-    pub fn new(stream: impl Stream + 'static, caller: bool) -> Self {
+impl Control {
+    pub fn new(stream: impl Stream + 'static, client: bool) -> Self {
         Self {
             stream: BufReader::new(Box::new(stream)),
-            caller,
+            client,
         }
     }
 
-    pub fn is_caller(&self) -> bool {
-        self.caller
+    pub fn is_client(&self) -> bool {
+        self.client
     }
 
     /// Gives the other end our value, and returns its own.
@@ -60,14 +64,14 @@ impl Link {
         serde_json::from_str(&line).context("the other end is not this release of ferroce doctor")
     }
 
-    /// Succeeds on both ends or on neither. Of two causes, the caller's is the telling one.
+    /// Succeeds on both ends or on neither. If both fail, both report the client's cause.
     fn agree<T>(&mut self, ours: &Result<T>) -> Result<Outcome> {
         let ours = ours
             .as_ref()
             .map(drop)
             .map_err(|error| format!("{error:#}"));
         let theirs = self.swap(&ours)?;
-        Ok(if self.caller {
+        Ok(if self.client {
             ours.and(theirs)
         } else {
             theirs.and(ours)
@@ -75,7 +79,7 @@ impl Link {
     }
 
     fn our_message(&self, length: usize) -> Vec<u8> {
-        message(self.caller, length)
+        message(self.client, length)
     }
 
     fn exchange(&mut self, endpoint: Result<&Endpoint, &anyhow::Error>) -> Result<Outcome> {
@@ -83,9 +87,9 @@ impl Link {
         if let Err(cause) = self.agree(&ready)? {
             return Ok(Err(cause));
         }
-        let checked = ready?.exchange(self.caller).and_then(|received| {
+        let checked = ready?.exchange(self.client).and_then(|received| {
             ensure!(
-                received == message(!self.caller, received.len()),
+                received == message(!self.client, received.len()),
                 "the bytes that arrived are not those sent"
             );
             Ok(())
@@ -94,10 +98,10 @@ impl Link {
     }
 }
 
-/// Its period is prime, so a packet out of place shows.
-fn message(from_caller: bool, length: usize) -> Vec<u8> {
+/// The pattern's period is prime, so a misplaced packet is detected.
+fn message(from_client: bool, length: usize) -> Vec<u8> {
     (0..length)
-        .map(|at| (at % 251) as u8 + 1 + u8::from(from_caller))
+        .map(|at| (at % 251) as u8 + 1 + u8::from(from_client))
         .collect()
 }
 
@@ -109,33 +113,33 @@ pub fn moved() -> Finding {
 }
 
 pub fn over_rxe(
-    link: &mut Link,
+    control: &mut Control,
     context: &Context,
     gid: Gid,
     path_mtu: u32,
     length: usize,
 ) -> Result<Outcome> {
-    let mut endpoint = Endpoint::new(context, &link.our_message(length))?;
-    let (peer, peer_qp) = link.swap(&(gid.address, endpoint.create_qp()?))?;
-    let connected = endpoint.connect(&Route {
+    let mut endpoint = Endpoint::new(context, &control.our_message(length))?;
+    let (peer, peer_qp) = control.swap(&(gid.address, endpoint.create_qp()?))?;
+    let connected = endpoint.connect(&Path {
         gid_index: gid.index,
         peer,
         peer_qp,
         path_mtu,
     });
-    link.exchange(connected.as_ref().map(|()| &endpoint))
+    control.exchange(connected.as_ref().map(|()| &endpoint))
 }
 
 /// `address` is the listening end's.
-pub fn over_siw(link: &mut Link, device: &Device, address: SocketAddr) -> Result<Finding> {
-    if let Err(cause) = link.agree(&connection::require_library())? {
+pub fn over_siw(control: &mut Control, device: &Device, address: SocketAddr) -> Result<Finding> {
+    if let Err(cause) = control.agree(&connection::require_library())? {
         return Ok(Finding::problem(
             "data",
             format!("{cause}, and no program can connect over siw without it"),
-            "sudo apt install librdmacm1 (Fedora: librdmacm)",
+            how_to_install(&[Package::new("librdmacm1", "librdmacm")]),
         ));
     }
-    if let Err(cause) = plain_tcp(link, address)? {
+    if let Err(cause) = plain_tcp(control, address)? {
         let message = format!(
             "TCP port {} is blocked or taken ({cause}); siw uses the port that a program names",
             address.port()
@@ -149,8 +153,8 @@ pub fn over_siw(link: &mut Link, device: &Device, address: SocketAddr) -> Result
             ),
         ));
     }
-    let connection = if link.caller {
-        Connection::towards(address)
+    let connection = if control.client {
+        Connection::resolve(address)
     } else {
         Connection::listen(address)
     };
@@ -159,7 +163,7 @@ pub fn over_siw(link: &mut Link, device: &Device, address: SocketAddr) -> Result
         .ok()
         .and_then(Connection::device)
         .filter(|chosen| *chosen != device.name);
-    if let Some(other) = link.swap(&chosen)?.or(chosen) {
+    if let Some(other) = control.swap(&chosen)?.or(chosen) {
         let message = format!(
             "no data was moved: the kernel gives {other} to programs that connect to {}",
             address.ip()
@@ -170,15 +174,15 @@ pub fn over_siw(link: &mut Link, device: &Device, address: SocketAddr) -> Result
             format!("put the two devices on different interfaces, or: sudo ferroce remove {other}"),
         ));
     }
-    let mut outcome = link.agree(&connection)?;
+    let mut outcome = control.agree(&connection)?;
     if outcome.is_ok() {
-        let (connection, message) = (connection?, link.our_message(LARGE));
-        let endpoint = if link.caller {
+        let (connection, message) = (connection?, control.our_message(LARGE));
+        let endpoint = if control.client {
             connection.connect(&message)
         } else {
             connection.accept(&message)
         };
-        outcome = link.exchange(endpoint.as_ref())?;
+        outcome = control.exchange(endpoint.as_ref())?;
     }
     let failed = |cause| {
         Finding::problem(
@@ -191,18 +195,18 @@ pub fn over_siw(link: &mut Link, device: &Device, address: SocketAddr) -> Result
 }
 
 /// Tried first because siw's own attempt on a port that drops packets blocks for minutes.
-fn plain_tcp(link: &mut Link, address: SocketAddr) -> Result<Outcome> {
-    let listener = (!link.caller)
+fn plain_tcp(control: &mut Control, address: SocketAddr) -> Result<Outcome> {
+    let listener = (!control.client)
         .then(|| TcpListener::bind(address))
         .transpose()
         .map_err(Into::into);
-    if let Err(cause) = link.agree(&listener)? {
+    if let Err(cause) = control.agree(&listener)? {
         return Ok(Err(cause));
     }
-    let call = link
-        .caller
+    let call = control
+        .client
         .then(|| TcpStream::connect_timeout(&address, Duration::from_secs(5)).map(drop));
-    let outcome = link.agree(&call.transpose().map_err(Into::into));
+    let outcome = control.agree(&call.transpose().map_err(Into::into));
     drop(listener);
     outcome
 }

@@ -1,8 +1,8 @@
 //! Whether to run the guest under KVM.
 
 use super::{
+    cache::cached,
     children::{Group, command},
-    fetch::cached,
 };
 use crate::system::{attribute, wait_for};
 use anyhow::Result;

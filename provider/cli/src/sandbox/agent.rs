@@ -3,7 +3,7 @@
 use super::channel::{self, Frame, Job};
 use crate::{
     manage, run,
-    system::{attribute, entries, interface, module, wait_for},
+    system::{attribute, entries, interface, module, rtnetlink, wait_for},
 };
 use anyhow::{Context, Result};
 use nix::{
@@ -41,7 +41,7 @@ const ADDRESSES: [Ipv4Addr; 2] = [Ipv4Addr::new(192, 0, 2, 1), Ipv4Addr::new(198
 struct Host(Mutex<File>);
 
 impl Host {
-    /// A host that has gone needs no answer: `power_off_without_host` ends the guest.
+    /// A failure means that the host has gone, and `power_off_without_host` ends the guest.
     fn send(&self, frame: Frame, data: &[u8]) {
         if let Ok(mut port) = self.0.lock() {
             let _ = channel::send(&mut *port, frame, data);
@@ -99,12 +99,48 @@ fn serve(host: &Host, port: File) -> Result<u8> {
         super::siw::load(&built)?;
     }
     for (position, (&driver, address)) in job.drivers.iter().zip(ADDRESSES).enumerate() {
-        let netdev = interface::add_dummy(&format!("eth{position}"), 9000, address)?;
-        manage::create_usable(&format!("{driver}0"), driver, &netdev)?;
+        let interface = add_interface(&format!("eth{position}"), address)?;
+        manage::create_usable(&format!("{driver}0"), driver, &interface)?;
     }
+    resolve_host_name_to(ADDRESSES[0]).context("cannot replace /etc/hosts")?;
     setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY)?;
     host.send(Frame::Started, &[]);
     run_program(&job, host, port)
+}
+
+fn add_interface(name: &str, address: Ipv4Addr) -> Result<interface::Interface> {
+    // udev would replace a random hardware address, and GID 0 with it, under a running program.
+    let [a, b, c, d] = address.octets();
+    rtnetlink::add_dummy(name, 9000, [2, 0, a, b, c, d])?;
+    rtnetlink::add_address(&interface::find(name)?, address, 24)?;
+    interface::find(name)
+}
+
+/// virtme-ng gives the host name loopback addresses, for which the kernel finds no RDMA device.
+fn resolve_host_name_to(address: Ipv4Addr) -> Result<()> {
+    const HOSTS: &str = "/etc/hosts";
+    const REPLACEMENT: &str = "/run/ferroce-hosts";
+    let mut hosts = format!("{address} {}\n", channel::HOST_NAME);
+    for line in String::from_utf8_lossy(&fs::read(HOSTS).unwrap_or_default()).lines() {
+        let words: Vec<_> = line
+            .split_whitespace()
+            .filter(|word| *word != channel::HOST_NAME)
+            .collect();
+        if words.len() > 1 {
+            hosts += &(words.join(" ") + "\n");
+        }
+    }
+    fs::write(REPLACEMENT, hosts)?;
+    if !Path::new(HOSTS).exists() {
+        File::create(HOSTS)?;
+    }
+    Ok(mount(
+        Some(REPLACEMENT),
+        HOSTS,
+        None::<&str>,
+        MsFlags::MS_BIND,
+        None::<&str>,
+    )?)
 }
 
 fn prepare_files(job: &Job) -> Result<()> {
@@ -201,7 +237,7 @@ fn feed(mut port: File, mut input: PipeWriter) {
     }
 }
 
-/// Ends with the program, although what it left in the background may hold the pipe open.
+/// Returns when the program ends, even if a background process still holds the pipe open.
 fn forward(mut pipe: PipeReader, frame: Frame, host: &Host, ended: &AtomicBool) {
     // As large as any pipe, so one read after the end takes all that is left.
     let mut buffer = vec![0; channel::LONGEST_FRAME];

@@ -10,6 +10,8 @@ use std::{
 
 /// The name of the virtio serial port that carries the frames.
 pub const PORT: &str = "ferroce.agent";
+/// The guest's host name.
+pub const HOST_NAME: &str = "sandbox";
 /// Where the guest mounts the folder that holds the job and the agent.
 pub const JOB_FOLDER: &str = "/run/ferroce-job";
 pub const JOB_FILE: &str = "job.json";

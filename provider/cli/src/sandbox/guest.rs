@@ -4,8 +4,8 @@ use super::{
     Options,
     channel::{self, Frame, Job},
     children::{Group, scratch_folder},
-    fetch,
     kernel::Kernel,
+    tools,
 };
 use anyhow::{Context, Result, bail};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
@@ -19,7 +19,7 @@ use std::{
     time::Duration,
 };
 
-const BOOT_LIMIT: Duration = Duration::from_secs(600);
+const BOOT_TIMEOUT: Duration = Duration::from_secs(600);
 /// The guest may write to these, and what it writes is thrown away.
 const OVERLAID: [&str; 9] = [
     "/etc", "/home", "/lib", "/opt", "/root", "/srv", "/tmp", "/usr", "/var",
@@ -75,12 +75,12 @@ pub fn run(options: &Options, kernel: &Kernel, job: &Job, siw_module: Option<&Pa
 
 /// Ends in QEMU's own options, so that more can follow.
 fn boot_command(options: &Options, kernel: &Kernel, job: &Job, scratch: &Path) -> Result<Command> {
-    let mut virtme = fetch::virtme_run()?;
+    let mut virtme = tools::virtme_run()?;
     virtme
         .env("TMPDIR", scratch)
         .arg("--kimg")
         .arg(&kernel.image);
-    if let Some(busybox) = fetch::busybox()? {
+    if let Some(busybox) = tools::busybox()? {
         virtme.arg("--busybox").arg(busybox);
     }
     virtme.args([
@@ -89,7 +89,7 @@ fn boot_command(options: &Options, kernel: &Kernel, job: &Job, scratch: &Path) -
         "--disable-microvm",
         "--show-boot-console",
         "--name",
-        "sandbox",
+        channel::HOST_NAME,
     ]);
     virtme.args([
         "--memory",
@@ -154,7 +154,7 @@ fn export(qemu: &mut Command, tag: &str, folder: &Path, writable: bool) -> Resul
 }
 
 fn relay(agent: &mut UnixStream) -> Result<u8> {
-    agent.set_read_timeout(Some(BOOT_LIMIT))?;
+    agent.set_read_timeout(Some(BOOT_TIMEOUT))?;
     let mut failure = "the guest did not start";
     loop {
         let (frame, data) = channel::receive(agent).ok().context(failure)?;

@@ -1,10 +1,11 @@
 //! The kernel that the guest boots.
 
 use super::{
+    apt::Apt,
+    cache::cached,
     children::{command, finish},
-    fetch::{Apt, cached},
 };
-use crate::system::{device::Driver, entries, file_name, module};
+use crate::system::{device::Driver, distribution::Distribution, entries, file_name, module};
 use anyhow::{Context, Result, ensure};
 use std::{
     fs::{self, File},
@@ -79,19 +80,19 @@ impl Kernel {
         let mut needed = always
             .into_iter()
             .chain(drivers.iter().map(|driver| driver.module()));
-        needed.find(|name| !module::provided_by(&self.modules, name))
+        let stub = drivers
+            .iter()
+            .find(|driver| module::is_stub(&self.modules, **driver));
+        let missing = needed.find(|name| !module::provided_by(&self.modules, name));
+        missing.or(stub.map(|driver| driver.module()))
     }
 }
 
 fn fetch(root: &Path) -> Result<()> {
-    let ubuntu = fs::read_to_string("/etc/os-release").is_ok_and(|text| text.contains("ubuntu"));
-    let package = if ubuntu {
-        "linux-image-generic"
-    } else {
-        module::debian_kernel_package()
-    };
+    let mut apt = Apt::new()?;
+    let package = Distribution::current().kernel_package();
     eprintln!("ferroce: fetching a kernel for the guest (once): {package}");
-    Apt::new()?.unpack(
+    apt.unpack(
         package,
         &["linux-image-", "linux-binary-", "linux-modules-"],
         root,

@@ -5,20 +5,22 @@
 
 mod accelerator;
 pub mod agent;
+mod apt;
+mod cache;
 mod channel;
 mod children;
-mod fetch;
 mod guest;
 mod kernel;
 mod siw;
+mod tools;
 
 use crate::{
     library::{self, Library},
     run::Program,
-    system::{device::Driver, find_program},
+    system::device::Driver,
 };
 use accelerator::Accelerator;
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use channel::{Job, Share};
 use kernel::Kernel;
 use nix::unistd;
@@ -68,7 +70,7 @@ pub fn run(options: &Options) -> Result<u8> {
         .filter(|driver| options.drivers.contains(driver))
         .collect();
     let library = (!options.system_provider).then(Library::find).transpose()?;
-    require_programs()?;
+    tools::require_installed()?;
     children::clean_up_on_signals()?;
     let kernel = Kernel::choose(options.kernel.as_deref(), &drivers)?;
     let siw_module = kernel.lacks(&drivers) == Some(Driver::Siw.module());
@@ -81,33 +83,6 @@ pub fn run(options: &Options) -> Result<u8> {
     }
     let job = describe_job(options, drivers, library, &kernel)?;
     guest::run(options, &kernel, &job, siw_module.as_deref())
-}
-
-fn require_programs() -> Result<()> {
-    let qemu_package = if cfg!(target_arch = "aarch64") {
-        "qemu-system-arm"
-    } else {
-        "qemu-system-x86"
-    };
-    let qemu = accelerator::qemu();
-    let mut needs = vec![
-        (qemu.as_str(), qemu_package),
-        ("python3", "python3"),
-        ("depmod", "kmod"),
-        ("file", "file"),
-        ("ip", "iproute2"),
-    ];
-    // Before release 1.42, virtme-ng stops at once without udev.
-    needs.extend(find_program("virtme-run").map(|_| ("udevadm", "udev")));
-    needs.retain(|(program, _)| find_program(program).is_none());
-    let (programs, packages): (Vec<_>, Vec<_>) = needs.into_iter().unzip();
-    ensure!(
-        programs.is_empty(),
-        "the sandbox needs {}\n  fix: sudo apt install {}",
-        programs.join(", "),
-        packages.join(" ")
-    );
-    Ok(())
 }
 
 fn describe_job(
@@ -139,6 +114,13 @@ fn describe_job(
     let mut environment: Vec<_> = env::vars_os()
         .filter(|(name, _)| !dropped.iter().any(|gone| name == gone))
         .collect();
+    // Containers and some shells export the host's name.
+    for (_, value) in environment
+        .iter_mut()
+        .filter(|(name, _)| name == "HOSTNAME")
+    {
+        *value = channel::HOST_NAME.into();
+    }
     if library.is_some() {
         let driver = library::driver_name(Path::new(channel::LINK_FOLDER));
         environment.extend(library::environment(&driver, options.program.direct));

@@ -1,15 +1,17 @@
 //! Debian's kernels leave siw out, so the sandbox builds it from Debian's own kernel source.
 
 use super::{
+    apt::Apt,
+    cache::cached,
     children::{command, finish, scratch_folder},
-    fetch::{Apt, cached},
     kernel::Kernel,
+    tools,
 };
 use crate::{
     library::cache_folder,
-    system::{entries, file_name, find_program, module},
+    system::{distribution::Package, entries, file_name, module},
 };
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use nix::kmod::{ModuleInitFlags, finit_module};
 use std::{
     fs::{self, File},
@@ -21,7 +23,7 @@ pub const FILE: &str = "siw.ko";
 /// Returns the module's file.
 pub fn build_for(kernel: &Kernel) -> Result<PathBuf> {
     let release = file_name(&kernel.modules);
-    let folder = cached(&format!("siw-{release}"), |folder| {
+    let folder = cached(&format!("siw-accept-fix-{release}"), |folder| {
         build(&release, &folder.join(FILE))
     });
     let folder = folder.with_context(|| format!("Linux {release} has no siw module, and none could be built; name another kernel with --kernel, or delete the cached one if it is old"))?;
@@ -29,18 +31,17 @@ pub fn build_for(kernel: &Kernel) -> Result<PathBuf> {
 }
 
 fn build(release: &str, module_file: &Path) -> Result<()> {
-    let tools = ["make", "gcc", "xz"]
-        .iter()
-        .all(|tool| find_program(tool).is_some());
-    ensure!(
-        tools,
-        "the build needs the packages make, gcc, xz-utils and libelf1"
-    );
+    let mut apt = Apt::new()?;
+    let programs = [
+        ("make", Package::new("make", "make")),
+        ("gcc", Package::new("gcc", "gcc")),
+        ("xz", Package::new("xz-utils", "xz")),
+    ];
+    tools::require("building it", &programs)?;
     eprintln!(
         "ferroce: Linux {release} has no siw module; building it from the kernel's source (once)"
     );
     let scratch = scratch_folder(&cache_folder()?)?;
-    let mut apt = Apt::new()?;
     let version = apt.unpack(
         &format!("linux-headers-{release}"),
         &["linux-headers-", "linux-kbuild-"],
@@ -63,6 +64,8 @@ fn build(release: &str, module_file: &Path) -> Result<()> {
             ])
             .current_dir(&sources),
     )?;
+    let cm = sources.join(&driver).join("siw_cm.c");
+    fs::write(&cm, with_accept_fix(&fs::read_to_string(&cm)?))?;
     // The Makefile for the architecture includes the common one by its installed path.
     let common = entries(&sources)
         .into_iter()
@@ -87,6 +90,24 @@ fn build(release: &str, module_file: &Path) -> Result<()> {
     ]))?;
     fs::copy(sources.join(driver).join(FILE), module_file)?;
     Ok(())
+}
+
+/// `siw_accept` replies before it starts to read the socket, and a first message that arrives in
+/// between is never delivered. This starts reading first, as the tests' guests do.
+fn with_accept_fix(source: &str) -> String {
+    let mut fixed = String::new();
+    for line in source.split_inclusive('\n') {
+        if line.contains("siw_dbg_cep(") && line.contains("send mpa reply, ") {
+            fixed += "if (!wait_for_peer_rts) siw_qp_socket_assoc(cep, qp);\n";
+        }
+        fixed += line;
+    }
+    if fixed == source {
+        eprintln!(
+            "ferroce: warning: the fix for a race in siw_accept does not apply to this kernel"
+        );
+    }
+    fixed
 }
 
 /// In the guest. No index lists this module, so what it needs is loaded by name.

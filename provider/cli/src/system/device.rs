@@ -4,12 +4,11 @@ use super::{
     attribute,
     gid::{self, Gid},
     interface::{self, Interface},
-    netlink::{Attributes, Request},
+    netlink::Reply,
+    nldev::{Request, number, text},
 };
 use anyhow::{Context, Result};
 use ferroce_abi::sys;
-use netlink_packet_core::NLM_F_DUMP;
-use netlink_sys::protocols::NETLINK_RDMA;
 use serde::{Deserialize, Serialize};
 use std::{
     fmt, io,
@@ -60,11 +59,6 @@ pub struct Device {
     pub interface: Option<Interface>,
 }
 
-fn request(command: u32, flags: u16) -> Request {
-    let command = (sys::RDMA_NL_NLDEV << 10 | command) as u16;
-    Request::new(NETLINK_RDMA, command, flags, Vec::new())
-}
-
 /// The rxe and siw devices. Hardware devices are left out, so no command can touch one.
 pub fn list() -> Result<Vec<Device>> {
     // Opening the socket would load ib_core, and looking must change nothing.
@@ -72,37 +66,34 @@ pub fn list() -> Result<Vec<Device>> {
         return Ok(Vec::new());
     }
     let interfaces = interface::list()?;
-    let all = request(sys::RDMA_NLDEV_CMD_GET, NLM_F_DUMP).send();
+    let all = Request::new(sys::RDMA_NLDEV_CMD_GET).dump();
     let all = all.context("cannot list the RDMA devices")?;
-    let describe = |attributes: Attributes| {
-        let index = attributes.number(sys::RDMA_NLDEV_ATTR_DEV_INDEX)?;
-        let ask = |command| request(command, 0).number(sys::RDMA_NLDEV_ATTR_DEV_INDEX, index);
+    let describe = |reply: &Reply| {
+        let index = number(reply, sys::RDMA_NLDEV_ATTR_DEV_INDEX)?;
+        let ask = |command| Request::new(command).number(sys::RDMA_NLDEV_ATTR_DEV_INDEX, index);
         let verbs =
             ask(sys::RDMA_NLDEV_CMD_GET_CHARDEV).text(sys::RDMA_NLDEV_ATTR_CHARDEV_TYPE, "uverbs");
         let verbs = verbs.send().ok()?.pop()?;
-        let verbs = Attributes(&verbs.0);
-        let driver = match verbs.number(sys::RDMA_NLDEV_ATTR_UVERBS_DRIVER_ID)? {
+        let driver = match number(&verbs, sys::RDMA_NLDEV_ATTR_UVERBS_DRIVER_ID)? {
             sys::RDMA_DRIVER_RXE => Driver::Rxe,
             sys::RDMA_DRIVER_SIW => Driver::Siw,
             _ => return None,
         };
         let port = ask(sys::RDMA_NLDEV_CMD_PORT_GET).number(sys::RDMA_NLDEV_ATTR_PORT_INDEX, 1);
-        let link = Attributes(&port.send().ok()?.pop()?.0).number(sys::RDMA_NLDEV_ATTR_NDEV_INDEX);
+        let ifindex = number(&port.send().ok()?.pop()?, sys::RDMA_NLDEV_ATTR_NDEV_INDEX);
         Some(Device {
             index,
-            name: attributes.text(sys::RDMA_NLDEV_ATTR_DEV_NAME)?,
+            name: text(reply, sys::RDMA_NLDEV_ATTR_DEV_NAME)?,
             driver,
-            node: Path::new("/dev/infiniband").join(verbs.text(sys::RDMA_NLDEV_ATTR_CHARDEV_NAME)?),
+            node: Path::new("/dev/infiniband")
+                .join(text(&verbs, sys::RDMA_NLDEV_ATTR_CHARDEV_NAME)?),
             interface: interfaces
                 .iter()
-                .find(|interface| Some(interface.index) == link)
+                .find(|interface| Some(interface.index) == ifindex)
                 .cloned(),
         })
     };
-    Ok(all
-        .iter()
-        .filter_map(|reply| describe(Attributes(&reply.0)))
-        .collect())
+    Ok(all.iter().filter_map(describe).collect())
 }
 
 pub fn find(name: &str) -> Result<Device> {
@@ -118,7 +109,7 @@ pub fn name_in_use(name: &str) -> bool {
 }
 
 pub fn create(name: &str, driver: Driver, netdev: &str) -> io::Result<()> {
-    request(sys::RDMA_NLDEV_CMD_NEWLINK, 0)
+    Request::new(sys::RDMA_NLDEV_CMD_NEWLINK)
         .text(sys::RDMA_NLDEV_ATTR_DEV_NAME, name)
         .text(sys::RDMA_NLDEV_ATTR_LINK_TYPE, &driver.to_string())
         .text(sys::RDMA_NLDEV_ATTR_NDEV_NAME, netdev)
@@ -126,10 +117,9 @@ pub fn create(name: &str, driver: Driver, netdev: &str) -> io::Result<()> {
         .map(drop)
 }
 
-/// Blocks, beyond the reach of any signal, until every program has closed the device.
+/// Blocks uninterruptibly until every program has closed the device.
 pub fn delete(index: u32) -> io::Result<()> {
-    let request = request(sys::RDMA_NLDEV_CMD_DELLINK, 0);
-    request
+    Request::new(sys::RDMA_NLDEV_CMD_DELLINK)
         .number(sys::RDMA_NLDEV_ATTR_DEV_INDEX, index)
         .send()
         .map(drop)
@@ -148,7 +138,7 @@ impl Device {
         attribute(self.port().join("state")).is_some_and(|state| state.ends_with("ACTIVE"))
     }
 
-    /// Empty for siw, whose one GID is no address.
+    /// Empty for siw: its one GID holds a MAC address, not an IP address.
     pub fn gids(&self) -> Vec<Gid> {
         match self.driver {
             Driver::Rxe => gid::table(&self.port(), self.interface.as_ref()),

@@ -15,7 +15,7 @@ pub struct Gid {
     pub index: u8,
     pub address: IpAddr,
     /// The interface has this address. The kernel derives GID 0 from the MAC address
-    /// whether it has or not, and nobody answers for an address that it lacks.
+    /// even if the interface lacks the resulting IPv6 address; peers then cannot reach it.
     pub live: bool,
 }
 

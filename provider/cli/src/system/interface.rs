@@ -1,25 +1,15 @@
 //! Network interfaces of this network namespace.
 
-use super::{
-    device::Driver,
-    netlink::{Attributes, Reply, Request},
-    shell_word,
-};
+use super::{device::Driver, rtnetlink, shell_word};
 use anyhow::{Context, Result};
-use netlink_packet_core::{NLM_F_CREATE, NLM_F_DUMP, parse_u16, parse_u32};
-use netlink_sys::protocols::NETLINK_ROUTE;
 use serde::Serialize;
-use std::{
-    net::{IpAddr, Ipv4Addr},
-    path::Path,
-};
-
-/// The size of `struct ifinfomsg`.
-const LINK_HEADER: usize = 16;
+use std::{net::IpAddr, path::Path};
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Interface {
     pub name: String,
+    #[serde(skip)]
+    pub altnames: Vec<String>,
     #[serde(skip)]
     pub index: u32,
     #[serde(skip)]
@@ -32,6 +22,9 @@ pub struct Interface {
     /// For a virtual interface, what `ip link add` calls its type.
     #[serde(skip)]
     pub kind: Option<String>,
+    /// The index of the interface under it, or of its peer, if that is in this namespace.
+    #[serde(skip)]
+    pub linked_to: Option<u32>,
     pub up: bool,
     pub carrier: bool,
     pub mtu: u32,
@@ -39,31 +32,18 @@ pub struct Interface {
 }
 
 pub fn list() -> Result<Vec<Interface>> {
-    let links = link_request(libc::RTM_GETLINK, NLM_F_DUMP, 0, 0).send();
-    let links = links.context("cannot list the network interfaces")?;
-    let mut interfaces: Vec<_> = links.iter().filter_map(Interface::parse).collect();
-    for entry in nix::ifaddrs::getifaddrs()? {
-        let Some(address) = entry.address else {
-            continue;
-        };
-        let v4 = address.as_sockaddr_in().map(|v4| IpAddr::from(v4.ip()));
-        let v6 = address.as_sockaddr_in6().map(|v6| IpAddr::from(v6.ip()));
-        // An alias address is labelled "eth0:1".
-        let name = entry.interface_name.split(':').next();
-        if let Some(owner) = interfaces.iter_mut().find(|i| Some(&*i.name) == name) {
-            owner.addresses.extend(v4.or(v6));
-        }
-    }
-    Ok(interfaces)
+    rtnetlink::interfaces().context("cannot list the network interfaces")
 }
 
 pub fn find(name: &str) -> Result<Interface> {
     let all = list()?;
-    let found = all.iter().find(|interface| interface.name == name);
-    found.cloned().with_context(|| no_such(name, &all))
+    let found = all.iter().find(|interface| interface.is_called(name));
+    found
+        .cloned()
+        .with_context(|| not_found_message(name, &all))
 }
 
-pub fn no_such(name: &str, all: &[Interface]) -> String {
+pub fn not_found_message(name: &str, all: &[Interface]) -> String {
     let names: Vec<_> = all
         .iter()
         .map(|interface| interface.name.as_str())
@@ -81,75 +61,16 @@ pub fn in_namespace() -> bool {
     settings.exists() && !settings.join("netdev_max_backlog").exists()
 }
 
-/// Makes an interface that leads nowhere, with a /24 address, and raises it.
-pub fn add_dummy(name: &str, mtu: u32, address: Ipv4Addr) -> Result<Interface> {
-    link_request(libc::RTM_NEWLINK, NLM_F_CREATE, 0, libc::IFF_UP)
-        .text(libc::IFLA_IFNAME, name)
-        .number(libc::IFLA_MTU, mtu)
-        // udev would replace a random hardware address, and GID 0 with it, under a running program.
-        .bytes(
-            libc::IFLA_ADDRESS,
-            &[&[2, 0][..], &address.octets()].concat(),
-        )
-        .nested_text(libc::IFLA_LINKINFO, libc::IFLA_INFO_KIND, "dummy")?
-        .send()?;
-    let header = [
-        [libc::AF_INET as u8, 24, 0, 0],
-        find(name)?.index.to_ne_bytes(),
-    ];
-    Request::new(
-        NETLINK_ROUTE,
-        libc::RTM_NEWADDR,
-        NLM_F_CREATE,
-        header.concat(),
-    )
-    .bytes(libc::IFA_LOCAL, &address.octets())
-    .send()?;
-    find(name)
-}
-
-/// A request about one link that turns `set_flags` on.
-fn link_request(command: u16, flags: u16, index: u32, set_flags: i32) -> Request {
-    let set = set_flags.to_ne_bytes();
-    let header = [[0; 4], index.to_ne_bytes(), set, set].concat();
-    Request::new(NETLINK_ROUTE, command, flags, header)
-}
-
 impl Interface {
-    fn parse(reply: &Reply) -> Option<Self> {
-        let (header, rest) = reply.0.split_at_checked(LINK_HEADER)?;
-        let attributes = Attributes(rest);
-        let flags = parse_u32(&header[8..12]).ok()? as i32;
-        let info = attributes.bytes(libc::IFLA_LINKINFO);
-        Some(Self {
-            name: attributes.text(libc::IFLA_IFNAME)?,
-            index: parse_u32(&header[4..8]).ok()?,
-            ethernet: parse_u16(&header[2..4]).ok()? == libc::ARPHRD_ETHER,
-            loopback: flags & libc::IFF_LOOPBACK != 0,
-            zero_mac: attributes.bytes(libc::IFLA_ADDRESS) == Some(&[0; 6]),
-            kind: info.and_then(|info| Attributes(info).text(libc::IFLA_INFO_KIND)),
-            up: flags & libc::IFF_UP != 0,
-            carrier: flags & libc::IFF_LOWER_UP != 0,
-            mtu: attributes.number(libc::IFLA_MTU)?,
-            addresses: Vec::new(),
-        })
+    /// Whether this is its name, or one of its alternative names.
+    pub fn is_called(&self, name: &str) -> bool {
+        self.name == name || self.altnames.iter().any(|altname| altname == name)
     }
 
-    pub fn raise(&self) -> Result<()> {
-        let request = link_request(libc::RTM_NEWLINK, 0, self.index, libc::IFF_UP);
-        request
-            .send()
-            .with_context(|| format!("cannot raise {}", self.name))?;
-        Ok(())
-    }
-
-    pub fn set_mac(&self, mac: [u8; 6]) -> Result<()> {
-        let request =
-            link_request(libc::RTM_NEWLINK, 0, self.index, 0).bytes(libc::IFLA_ADDRESS, &mac);
-        request
-            .send()
-            .with_context(|| format!("cannot give {} a hardware address", self.name))?;
-        Ok(())
+    /// The index of the other end, if this is a veth with both ends in this namespace.
+    pub fn veth_peer(&self) -> Option<u32> {
+        self.linked_to
+            .filter(|_| self.kind.as_deref() == Some("veth"))
     }
 
     /// The addresses that reach beyond the link.
@@ -160,33 +81,36 @@ impl Interface {
             .filter(|address| !is_link_local(*address))
     }
 
-    /// What keeps the interface from carrying traffic, each with the command that mends it.
-    pub fn troubles(&self, driver: Driver) -> Vec<(String, String)> {
+    /// What keeps the interface from carrying traffic, as pairs of a cause and a fix.
+    pub fn problems(&self, driver: Driver) -> Vec<(String, String)> {
         let (name, word) = (&self.name, shell_word(&self.name));
-        let mut troubles = Vec::new();
+        let mut problems = Vec::new();
         if !self.up {
-            troubles.push((
+            problems.push((
                 format!("{name} is down"),
                 format!("sudo ip link set {word} up"),
             ));
         } else if !self.carrier {
-            troubles.push((
+            problems.push((
                 format!("{name} has no carrier"),
                 format!("connect the cable or raise the other end, until `ip link show {word}` says LOWER_UP"),
             ));
         }
         if self.routable().next().is_none() {
-            troubles.push((
+            problems.push((
                 format!("{name} has no IP address"),
                 format!("sudo ip address add ADDRESS/PREFIX dev {word}"),
             ));
         } else if driver == Driver::Siw && self.routable().all(|address| address.is_loopback()) {
-            troubles.push((
-format!("{name} has loopback addresses only, and the kernel connects no RDMA program to those"),
-format!("sudo ip address add 192.0.2.1/32 dev {word}"),
-));
+            let cause = format!(
+                "{name} has loopback addresses only, and the kernel connects no RDMA program to those"
+            );
+            problems.push((
+                cause,
+                format!("sudo ip address add 192.0.2.1/32 dev {word}"),
+            ));
         }
-        troubles
+        problems
     }
 }
 

@@ -1,6 +1,6 @@
 //! Kernel modules.
 
-use super::{device::Driver, find_program};
+use super::{device::Driver, distribution::Distribution, find_program};
 use anyhow::{Context, Result, bail, ensure};
 use std::{
     fs,
@@ -70,76 +70,109 @@ pub fn unload(module: &str) -> Result<()> {
     modprobe(&["-r", module]).with_context(|| format!("cannot unload the kernel module {module}"))
 }
 
+/// Whether the module is a stand-in that loads and does nothing, as MLNX_OFED's `rdma_rxe` is.
+/// A real driver declares the kind of link that it makes.
+pub fn is_stub(folder: &Path, driver: Driver) -> bool {
+    let alias = format!("alias rdma-link-{driver} ");
+    listed(&folder.join("modules.dep"), driver.module())
+        && fs::read_to_string(folder.join("modules.alias")).is_ok_and(|text| !text.contains(&alias))
+}
+
+/// Whether the running kernel can make devices of this type.
+pub fn has_driver(driver: Driver) -> bool {
+    available(driver.module()) && !is_stub(&running_kernel_folder(), driver)
+}
+
 /// Loads a driver and what programs need to reach it.
 pub fn load_driver(driver: Driver) -> Result<()> {
     if let Err(error) = load(driver.module()) {
-        let (cause, fix) = missing(driver);
-        if !available(driver.module()) {
+        if !has_driver(driver) {
+            let (cause, fix) = missing(driver);
             bail!("{cause}\n  fix: {fix}");
         }
-        bail!("{error:#}\n  fix: {fix}");
+        bail!(
+            "{error:#}\n  fix: look for the kernel's reason with: sudo dmesg | tail; or {}",
+            without_module(driver)
+        );
     }
     ["ib_uverbs", "rdma_ucm"].into_iter().try_for_each(load)
 }
 
-/// What to say of a driver that the kernel lacks: the cause and the remedy.
-pub fn missing(driver: Driver) -> (String, String) {
-    let release = kernel_release();
-    let os_release = fs::read_to_string("/etc/os-release").unwrap_or_default();
-    let sandbox = match driver {
-        Driver::Rxe => "ferroce sandbox",
-        Driver::Siw => "ferroce sandbox --type siw",
-    };
-    (
-        format!(
-            "the kernel module {} is missing from Linux {release}",
-            driver.module()
-        ),
-        format!(
-            "{}; or run programs without it: {sandbox} -- CMD",
-            source(driver, &release, &os_release)
-        ),
-    )
-}
-
-fn source(driver: Driver, release: &str, os_release: &str) -> String {
-    let ids = os_release
-        .lines()
-        .filter(|line| line.starts_with("ID"))
-        .collect::<String>();
-    let option = format!("CONFIG_RDMA_{}", driver.to_string().to_uppercase());
-    if release.contains("microsoft") {
-        format!("give WSL2 a kernel built with {option}")
-    } else if ids.contains("ubuntu") {
-        format!("sudo apt install linux-modules-extra-{release}")
-    } else if ids.contains("debian") && driver == Driver::Rxe {
-        format!(
-            "boot Debian's standard kernel: sudo apt install --reinstall {}",
-            debian_kernel_package()
-        )
-    } else if ids.contains("fedora") {
-        format!("sudo dnf install kernel-modules-{release} kernel-modules-extra-{release}")
-    } else {
-        format!("boot a kernel built with {option}")
+/// The advice for those who cannot have the driver.
+fn without_module(driver: Driver) -> &'static str {
+    match driver {
+        Driver::Rxe => "run programs without it: ferroce sandbox -- CMD",
+        Driver::Siw => "run programs without it: ferroce sandbox --type siw -- CMD",
     }
 }
 
-pub fn debian_kernel_package() -> &'static str {
-    if cfg!(target_arch = "aarch64") {
-        "linux-image-arm64"
+/// The cause and the fix for a driver that the kernel lacks.
+pub fn missing(driver: Driver) -> (String, String) {
+    let (module, release, folder) = (driver.module(), kernel_release(), running_kernel_folder());
+    let (cause, mut fix) = if is_stub(&folder, driver) {
+        (
+            format!(
+                "the kernel module {module} is a dummy that makes no devices, as MLNX_OFED and DOCA-OFED install"
+            ),
+            format!("uninstall the package that owns the file that `modinfo -n {module}` names"),
+        )
     } else {
-        "linux-image-amd64"
+        let config = fs::read_to_string(format!("/boot/config-{release}"))
+            .or_else(|_| fs::read_to_string(folder.join("config")));
+        (
+            format!("the kernel module {module} is missing from Linux {release}"),
+            how_to_get(
+                driver,
+                &release,
+                Distribution::current(),
+                config.ok().as_deref(),
+            ),
+        )
+    };
+    if driver == Driver::Rxe && has_driver(Driver::Siw) {
+        fix += "; or use this kernel's SoftiWARP: sudo ferroce add --type siw INTERFACE";
+    }
+    (cause, format!("{fix}; or {}", without_module(driver)))
+}
+
+/// `config` is the kernel's build configuration, where the machine has it.
+fn how_to_get(
+    driver: Driver,
+    release: &str,
+    distribution: Distribution,
+    config: Option<&str>,
+) -> String {
+    let option = format!("CONFIG_RDMA_{}", driver.to_string().to_uppercase());
+    let was_built = config.map(|config| config.contains(&format!("{option}=m")));
+    match (distribution, was_built) {
+        _ if release.contains("microsoft") => format!("give WSL2 a kernel built with {option}"),
+        (Distribution::Ubuntu, None | Some(true)) => {
+            format!("sudo apt install linux-modules-extra-{release}")
+        }
+        (Distribution::Ubuntu, _) => format!(
+            "boot the standard kernel: sudo apt install {}",
+            distribution.kernel_package()
+        ),
+        (Distribution::Debian, _) if driver == Driver::Rxe => format!(
+            "boot Debian's standard kernel: sudo apt install --reinstall {}",
+            distribution.kernel_package()
+        ),
+        // Only some releases of RHEL build the driver.
+        (Distribution::Fedora, None | Some(true)) | (Distribution::Rhel, Some(true)) => {
+            format!("sudo dnf install kernel-modules-{release} kernel-modules-extra-{release}")
+        }
+        _ => format!("boot a kernel built with {option}"),
     }
 }
 
 /// Whether the loaded driver carries traffic outside the first network namespace.
 pub fn supports_namespaces(driver: Driver) -> bool {
-    // Distributions backport, so look for the code. Every user may read the names.
+    // Distributions backport, so look for the symbols. Every user may read their names.
     driver == Driver::Siw
         || fs::read_to_string("/proc/kallsyms").is_ok_and(|names| names.contains(" rxe_ns_"))
 }
 
-/// What to say in a network namespace that rxe does not support: the cause and the remedy.
+/// The cause and the fix in a network namespace that rxe does not support.
 pub fn no_namespaces() -> (String, String) {
     (
         format!("this is a network namespace, and rxe in Linux {} does not support them: it sends and receives in the host's only", kernel_release()),
@@ -152,17 +185,61 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_remedy_names_the_distributions_package() {
-        let ubuntu = "NAME=Ubuntu\nID=ubuntu\nID_LIKE=debian\n";
-        assert_eq!(
-            source(Driver::Rxe, "6.8.0-1-azure", ubuntu),
-            "sudo apt install linux-modules-extra-6.8.0-1-azure"
+    fn a_package_is_advised_only_if_it_can_hold_the_module() {
+        use {Distribution::*, Driver::*};
+        let (built, left_out) = (
+            Some("CONFIG_RDMA_RXE=m\n"),
+            Some("# CONFIG_RDMA_RXE is not set\nCONFIG_RDMA_SIW=m\n"),
         );
-        assert!(
-            source(Driver::Rxe, "5.15.1-microsoft-standard-WSL2", ubuntu)
-                .contains("CONFIG_RDMA_RXE")
-        );
-        assert!(source(Driver::Rxe, "6.1.0", "ID=debian").contains("linux-image-"));
-        assert!(source(Driver::Siw, "6.1.0", "ID=debian").contains("CONFIG_RDMA_SIW"));
+        for (driver, release, distribution, config, advice) in [
+            (
+                Rxe,
+                "6.8-azure",
+                Ubuntu,
+                None,
+                "apt install linux-modules-extra-6.8-azure",
+            ),
+            (
+                Rxe,
+                "5.15-kvm",
+                Ubuntu,
+                left_out,
+                "apt install linux-image-generic",
+            ),
+            (
+                Rxe,
+                "5.15-microsoft",
+                Ubuntu,
+                None,
+                "WSL2 a kernel built with CONFIG_RDMA_RXE",
+            ),
+            (Rxe, "6.1", Debian, left_out, "--reinstall linux-image-"),
+            (Siw, "6.1", Debian, built, "built with CONFIG_RDMA_SIW"),
+            (
+                Rxe,
+                "6.11.fc41",
+                Fedora,
+                None,
+                "kernel-modules-extra-6.11.fc41",
+            ),
+            (
+                Rxe,
+                "4.18.el8",
+                Rhel,
+                built,
+                "kernel-modules-extra-4.18.el8",
+            ),
+            (
+                Rxe,
+                "6.12.el10",
+                Rhel,
+                left_out,
+                "built with CONFIG_RDMA_RXE",
+            ),
+            (Rxe, "6.12.el10", Rhel, None, "built with CONFIG_RDMA_RXE"),
+        ] {
+            let given = how_to_get(driver, release, distribution, config);
+            assert!(given.contains(advice), "{release}: {given}");
+        }
     }
 }

@@ -16,7 +16,7 @@ use std::{
     ptr,
 };
 
-const LIMIT_MS: u16 = 10_000;
+const TIMEOUT_MS: u16 = 10_000;
 const RDMA_PS_TCP: c_int = 0x106;
 
 /// The leading fields of `struct rdma_cm_id`. Declaring these few spares the build its header.
@@ -129,7 +129,7 @@ impl Connection {
                 PollFlags::POLLIN,
             );
             ensure!(
-                poll(&mut [ready], LIMIT_MS)? == 1,
+                poll(&mut [ready], TIMEOUT_MS)? == 1,
                 "no connection was made in time"
             );
             let mut queued = ptr::null_mut();
@@ -166,15 +166,15 @@ impl Connection {
         Ok(listener)
     }
 
-    pub fn towards(address: SocketAddr) -> Result<Self> {
-        let caller = Self::new()?;
-        let (address, limit) = (SockaddrStorage::from(address), c_int::from(LIMIT_MS));
+    pub fn resolve(address: SocketAddr) -> Result<Self> {
+        let client = Self::new()?;
+        let (address, limit) = (SockaddrStorage::from(address), c_int::from(TIMEOUT_MS));
         // SAFETY: the id is live and the address outlives the call.
         check("rdma_resolve_addr", unsafe {
-            (caller.library.rdma_resolve_addr)(caller.id, ptr::null(), address.as_ptr(), limit)
+            (client.library.rdma_resolve_addr)(client.id, ptr::null(), address.as_ptr(), limit)
         })?;
-        caller.expect(Expected::AddressResolved)?;
-        Ok(caller)
+        client.expect(Expected::AddressResolved)?;
+        Ok(client)
     }
 
     /// The device that the kernel chose for the address, once it has chosen.
@@ -194,7 +194,7 @@ impl Connection {
             let mut endpoint = Endpoint::on((*id).verbs, message)?;
             check(
                 "rdma_create_qp",
-                (self.library.rdma_create_qp)(id, endpoint.pd.raw(), &mut endpoint.qp_request()),
+                (self.library.rdma_create_qp)(id, endpoint.pd.raw(), &mut endpoint.qp_init_attr()),
             )?;
             endpoint.qp = Some(Owned::new(
                 "rdma_create_qp",
@@ -209,7 +209,7 @@ impl Connection {
     pub fn connect(&self, message: &[u8]) -> Result<Endpoint<'_>> {
         // SAFETY: the id is live.
         check("rdma_resolve_route", unsafe {
-            (self.library.rdma_resolve_route)(self.id, LIMIT_MS.into())
+            (self.library.rdma_resolve_route)(self.id, TIMEOUT_MS.into())
         })?;
         self.expect(Expected::RouteResolved)?;
         let endpoint = self.endpoint(self.id, message)?;

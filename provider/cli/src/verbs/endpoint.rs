@@ -7,7 +7,7 @@ use ferroce_abi::sys::*;
 use std::{ffi::CStr, marker::PhantomData, net::IpAddr, ptr, time::Duration};
 
 /// Longer than the kernel's eight tries of half a second, so that a lost peer shows as a status.
-const COMPLETION_LIMIT: Duration = Duration::from_secs(7);
+const COMPLETION_TIMEOUT: Duration = Duration::from_secs(7);
 const ACK_TIMEOUT_EXPONENT: u8 = 17;
 
 /// The fields are in the order in which they must be destroyed.
@@ -22,7 +22,7 @@ pub struct Endpoint<'device> {
 }
 
 /// Where an rxe endpoint's packets go.
-pub struct Route {
+pub struct Path {
     pub gid_index: u8,
     pub peer: IpAddr,
     pub peer_qp: u32,
@@ -68,7 +68,7 @@ impl<'device> Endpoint<'device> {
         }
     }
 
-    pub(super) fn qp_request(&self) -> ibv_qp_init_attr {
+    pub(super) fn qp_init_attr(&self) -> ibv_qp_init_attr {
         let cap = ibv_qp_cap {
             max_send_wr: 1,
             max_recv_wr: 1,
@@ -103,7 +103,7 @@ impl<'device> Endpoint<'device> {
     pub fn create_qp(&mut self) -> Result<u32> {
         let verbs = Verbs::get()?;
         // SAFETY: the PD and CQ are live, and are destroyed after the QP.
-        let qp = unsafe { (verbs.ibv_create_qp)(self.pd.raw(), &mut self.qp_request()) };
+        let qp = unsafe { (verbs.ibv_create_qp)(self.pd.raw(), &mut self.qp_init_attr()) };
         self.qp = Some(Owned::new("ibv_create_qp", qp, verbs.ibv_destroy_qp)?);
         let init = ibv_qp_attr {
             qp_state: IBV_QPS_INIT,
@@ -116,21 +116,21 @@ impl<'device> Endpoint<'device> {
         Ok(unsafe { (*qp).qp_num })
     }
 
-    pub fn connect(&self, route: &Route) -> Result<()> {
+    pub fn connect(&self, path: &Path) -> Result<()> {
         let mut attributes = ibv_qp_attr {
             qp_state: IBV_QPS_RTR,
-            path_mtu: mtu_code(route.path_mtu),
-            dest_qp_num: route.peer_qp,
+            path_mtu: mtu_code(path.path_mtu),
+            dest_qp_num: path.peer_qp,
             min_rnr_timer: 12,
             timeout: ACK_TIMEOUT_EXPONENT,
             retry_cnt: 6,
             rnr_retry: 6,
             ..Default::default()
         };
-        let path = &mut attributes.ah_attr;
-        (path.is_global, path.port_num) = (1, 1);
-        (path.grh.sgid_index, path.grh.hop_limit) = (route.gid_index, 64);
-        path.grh.dgid.raw = match route.peer {
+        let av = &mut attributes.ah_attr;
+        (av.is_global, av.port_num) = (1, 1);
+        (av.grh.sgid_index, av.grh.hop_limit) = (path.gid_index, 64);
+        av.grh.dgid.raw = match path.peer {
             IpAddr::V4(v4) => v4.to_ipv6_mapped().octets(),
             IpAddr::V6(v6) => v6.octets(),
         };
@@ -147,31 +147,32 @@ impl<'device> Endpoint<'device> {
         )
     }
 
-    fn half(&self, which: usize) -> ibv_sge {
+    /// The SGE for the buffer's first or second half.
+    fn sge(&self, half: usize) -> ibv_sge {
         let length = self.buffer.len() / 2;
         // SAFETY: the region is live.
         let region = unsafe { &*self.mr.raw() };
         ibv_sge {
-            addr: region.addr as u64 + (which * length) as u64,
+            addr: region.addr as u64 + (half * length) as u64,
             length: length as u32,
             lkey: region.lkey,
         }
     }
 
-    fn operations(&self) -> &ibv_context_ops {
+    fn ops(&self) -> &ibv_context_ops {
         // SAFETY: the PD is live, and so is its context.
         unsafe { &(*(*self.pd.raw()).context).ops }
     }
 
     pub(super) fn post_receive(&self) -> Result<()> {
-        let mut room = self.half(1);
+        let mut room = self.sge(1);
         let mut request = ibv_recv_wr {
             sg_list: &mut room,
             num_sge: 1,
             ..Default::default()
         };
         let post = self
-            .operations()
+            .ops()
             .post_recv
             .context("the provider cannot receive")?;
         // SAFETY: the QP is live, and the request points into its registered buffer.
@@ -181,17 +182,14 @@ impl<'device> Endpoint<'device> {
     }
 
     fn post_send(&self) -> Result<()> {
-        let mut message = self.half(0);
+        let mut message = self.sge(0);
         let mut request = ibv_send_wr {
             sg_list: &mut message,
             num_sge: 1,
             opcode: IBV_WR_SEND,
             ..Default::default()
         };
-        let post = self
-            .operations()
-            .post_send
-            .context("the provider cannot send")?;
+        let post = self.ops().post_send.context("the provider cannot send")?;
         // SAFETY: as in `post_receive`.
         check("ibv_post_send", unsafe {
             post(self.qp()?, &mut request, &mut ptr::null_mut())
@@ -199,13 +197,10 @@ impl<'device> Endpoint<'device> {
     }
 
     fn complete_one(&self) -> Result<()> {
-        let poll = self
-            .operations()
-            .poll_cq
-            .context("the provider cannot poll")?;
+        let poll = self.ops().poll_cq.context("the provider cannot poll")?;
         let mut completion = ibv_wc::default();
         // SAFETY: the CQ is live, and there is room for the one entry.
-        let count = wait_for(COMPLETION_LIMIT, || {
+        let count = wait_for(COMPLETION_TIMEOUT, || {
             Some(unsafe { poll(self.cq.raw(), 1, &mut completion) }).filter(|count| *count != 0)
         });
         ensure!(count.context("nothing arrived")? == 1, "ibv_poll_cq failed");
@@ -220,9 +215,9 @@ impl<'device> Endpoint<'device> {
         Ok(())
     }
 
-    /// Sends the message, and returns the peer's. iWARP lets only the end that connected speak first.
-    pub fn exchange(&self, speak_first: bool) -> Result<&[u8]> {
-        if speak_first {
+    /// Sends the message, and returns the peer's. iWARP lets only the end that connected send first.
+    pub fn exchange(&self, send_first: bool) -> Result<&[u8]> {
+        if send_first {
             self.post_send()?;
             self.complete_one()?;
         } else {

@@ -7,7 +7,7 @@ use anyhow::{Context as _, Result};
 use ferroce_abi::sys::*;
 use std::{
     ffi::{CStr, OsStr, c_int, c_void},
-    io, mem,
+    fmt, io, mem,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     ptr::{self, NonNull},
@@ -107,6 +107,41 @@ unsafe fn device_name(device: *mut ibv_device) -> String {
         .into_owned()
 }
 
+/// The error for a device that libibverbs does not list.
+#[derive(Debug)]
+pub struct Unclaimed;
+
+impl fmt::Display for Unclaimed {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("no provider claims it, so programs do not see it")
+    }
+}
+
+impl std::error::Error for Unclaimed {}
+
+/// The shared objects of this process, by the names under which they were loaded.
+pub fn loaded_objects() -> Vec<PathBuf> {
+    unsafe extern "C" fn note(
+        object: *mut libc::dl_phdr_info,
+        _: usize,
+        all: *mut c_void,
+    ) -> c_int {
+        // SAFETY: the loader passes a live object with a terminated name, and our own vector.
+        let (name, all) = unsafe {
+            (
+                CStr::from_ptr((*object).dlpi_name),
+                &mut *all.cast::<Vec<PathBuf>>(),
+            )
+        };
+        all.push(OsStr::from_bytes(name.to_bytes()).into());
+        0
+    }
+    let mut all = Vec::<PathBuf>::new();
+    // SAFETY: `note` gets the vector that it expects, which outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut all).cast()) };
+    all
+}
+
 /// An open device.
 pub struct Context(Owned<ibv_context>);
 
@@ -128,9 +163,7 @@ impl Context {
                 )
             });
             (verbs.ibv_free_device_list)(list.as_ptr());
-            Ok(Self(context.context(
-                "no provider claims it, so programs do not see it",
-            )??))
+            Ok(Self(context.ok_or(Unclaimed)??))
         }
     }
 

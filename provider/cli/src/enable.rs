@@ -7,7 +7,10 @@
 use crate::{
     library::Library,
     manage,
-    system::{entries, read_if_present, write_atomically},
+    system::{
+        distribution::{Package, how_to_install},
+        entries, read_if_present, write_atomically,
+    },
 };
 use anyhow::{Context, Result, ensure};
 use std::{
@@ -15,6 +18,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+pub const STOCK_PROVIDERS: Package = Package::new("ibverbs-providers", "libibverbs");
 const SYSTEM_FOLDER: &str = "/etc/libibverbs.d";
 /// Where an rdma-core built from source looks.
 const LOCAL_FOLDER: &str = "/usr/local/etc/libibverbs.d";
@@ -72,7 +76,8 @@ fn is_driver(named: &str, name: &str) -> bool {
 
 /// Whether some configuration file names this provider.
 pub fn configured(name: &str) -> bool {
-    let files = folders().unwrap_or_default().into_iter().flat_map(entries);
+    let folders = folders().unwrap_or_else(|_| vec![SYSTEM_FOLDER.into(), LOCAL_FOLDER.into()]);
+    let files = folders.into_iter().flat_map(entries);
     files
         .flat_map(|file| drivers(&fs::read(file).unwrap_or_default()))
         .any(|named| is_driver(&named, name))
@@ -101,8 +106,8 @@ fn without_ours(config: &[u8]) -> Vec<u8> {
 
 fn with_ours(config: &[u8], line: &str) -> Vec<u8> {
     let config = without_ours(config);
-    let rival = |named: &String| is_driver(named, "rxe") || is_driver(named, "siw");
-    if drivers(&config).iter().any(rival) {
+    let is_stock = |named: &String| is_driver(named, "rxe") || is_driver(named, "siw");
+    if drivers(&config).iter().any(is_stock) {
         [&config, MARK, line.as_bytes()].concat()
     } else {
         config
@@ -200,9 +205,8 @@ pub fn disable(by_package: bool) -> Result<()> {
     if configured("rxe") {
         println!("stock providers serve programs that start from now on");
     } else {
-        println!(
-            "ferroce is disabled, and no stock provider is installed (Debian: ibverbs-providers)"
-        );
+        let install = how_to_install(&[STOCK_PROVIDERS]);
+        println!("ferroce is disabled, and no stock provider is installed; to get one: {install}");
     }
     Ok(())
 }

@@ -1,70 +1,47 @@
 //! The saved list of devices. docs/devices.md gives its format.
 
+mod entry;
+
+pub use entry::{Entry, check_netdev, device_name};
+
 use crate::system::{
     device::{Device, Driver},
+    interface::Interface,
     read_if_present, write_atomically,
 };
-use anyhow::{Context, Result, bail, ensure};
-use clap::ValueEnum;
-use serde::Serialize;
-use std::{fmt, path::Path};
+use anyhow::{Result, ensure};
+use entry::parse;
+use std::{collections::HashSet, path::Path};
 
 pub const PATH: &str = "/etc/ferroce/devices";
 const RXE_CFG_PATH: &str = "/var/lib/rxe/rxe";
 const HEADING: &str = "# RDMA devices that ferroce makes at boot: INTERFACE [rxe|siw [NAME]]";
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Entry {
-    #[serde(rename = "interface")]
-    pub netdev: String,
-    #[serde(rename = "type")]
-    pub driver: Driver,
-    /// None until a line written by hand, or by rxe_cfg, first gets its device.
-    pub name: Option<String>,
-}
-
-impl fmt::Display for Entry {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{} {}", self.netdev, self.driver)?;
-        self.name.iter().try_for_each(|name| write!(out, " {name}"))
-    }
-}
-
-impl Entry {
-    pub fn is_for(&self, netdev: &str, driver: Driver) -> bool {
-        self.netdev == netdev && self.driver == driver
-    }
-
-    pub fn describes(&self, device: &Device) -> bool {
-        device
-            .netdev()
-            .is_some_and(|netdev| self.is_for(netdev, device.driver))
-    }
-}
-
-/// Keeps the bytes, so that comments and lines we cannot read outlive every rewrite.
+/// Keeps the bytes, so that a rewrite preserves comments and lines that do not parse.
+#[derive(Clone)]
 struct Line {
     bytes: Vec<u8>,
-    meaning: Result<Option<Entry>, String>,
+    parsed: Result<Option<Entry>, String>,
 }
 
 impl Line {
     fn new(bytes: &[u8]) -> Self {
-        let meaning = parse(&String::from_utf8_lossy(bytes)).map_err(|error| error.to_string());
+        let parsed = parse(&String::from_utf8_lossy(bytes)).map_err(|error| error.to_string());
         Self {
             bytes: bytes.to_vec(),
-            meaning,
+            parsed,
         }
     }
 
     fn entry(&self) -> Option<&Entry> {
-        self.meaning.as_ref().ok()?.as_ref()
+        self.parsed.as_ref().ok()?.as_ref()
     }
 }
 
+#[derive(Clone, Default)]
 pub struct SavedList {
     lines: Vec<Line>,
-    /// What is on disk differs.
+    /// It differs from the file.
     changed: bool,
 }
 
@@ -80,58 +57,6 @@ pub fn restored_at_boot() -> bool {
 
 pub const HOW_TO_RESTORE: &str = "install the ferroce package, or run `sudo make install` in its checkout, or have `ferroce start` run at boot";
 
-fn is_separator(c: char) -> bool {
-    c.is_whitespace() || ",;\"'\u{feff}\u{1a}".contains(c)
-}
-
-fn parse(line: &str) -> Result<Option<Entry>> {
-    let before_comment = line.split('#').next().unwrap_or_default();
-    let mut words = before_comment
-        .split(is_separator)
-        .filter(|word| !word.is_empty());
-    let Some(netdev) = words.next() else {
-        return Ok(None);
-    };
-    check_netdev(netdev)?;
-    let driver = match words.next() {
-        Some(word) => Driver::from_str(word, true)
-            .ok()
-            .with_context(|| format!("the type is {word:?}, and must be rxe or siw"))?,
-        None => Driver::Rxe,
-    };
-    let name = words.next().map(device_name).transpose()?;
-    if let Some(extra) = words.next() {
-        bail!("{extra:?} follows the device's name; start a comment with #");
-    }
-    Ok(Some(Entry {
-        netdev: netdev.into(),
-        driver,
-        name,
-    }))
-}
-
-/// Refuses what the kernel would, and what the list could not hold.
-pub fn check_netdev(name: &str) -> Result<()> {
-    let unfit = |c: char| is_separator(c) || c.is_control() || "#/:\u{fffd}".contains(c);
-    ensure!(
-        name.len() < libc::IFNAMSIZ && !name.contains(unfit),
-        "{name:?} is not an interface name that the list can hold"
-    );
-    Ok(())
-}
-
-pub fn device_name(name: &str) -> Result<String> {
-    let fit = |c: char| c.is_ascii_alphanumeric() || "_-.".contains(c);
-    ensure!(
-        name.len() <= 63
-            && name.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && name.chars().all(fit)
-            && name != "all",
-        "{name:?} cannot name a device: use up to 63 letters, digits, '_', '-' and '.', a letter or digit first, and not \"all\""
-    );
-    Ok(name.to_owned())
-}
-
 impl SavedList {
     /// Until there is a list of ours, the one that rxe_cfg left stands in for it.
     pub fn load() -> Result<Self> {
@@ -141,15 +66,18 @@ impl SavedList {
         }
     }
 
+    /// For commands that do not change the list, and can do their work without it.
+    pub fn load_or_warn() -> Option<Self> {
+        let list = Self::load().inspect_err(|error| eprintln!("ferroce: warning: {error:#}"));
+        list.ok()
+    }
+
     fn parse(bytes: &[u8]) -> Result<Self> {
         ensure!(
             !bytes.contains(&0),
             "{PATH} holds NUL bytes, as UTF-16 does: save it as UTF-8"
         );
-        let mut list = Self {
-            lines: Vec::new(),
-            changed: false,
-        };
+        let mut list = Self::default();
         for text in bytes.split_inclusive(|byte| *byte == b'\n') {
             let text = text.strip_suffix(b"\n").unwrap_or(text);
             let text = text.strip_suffix(b"\r").unwrap_or(text);
@@ -173,40 +101,44 @@ impl SavedList {
 
     /// Of two lines for one interface and type, the first counts.
     pub fn entries(&self) -> Vec<Entry> {
-        let mut seen = std::collections::HashSet::new();
+        let mut seen = HashSet::new();
         let all = self.lines.iter().filter_map(Line::entry);
         all.filter(|entry| seen.insert((&entry.netdev, entry.driver.module())))
             .cloned()
             .collect()
     }
 
-    pub fn find(&self, netdev: &str, driver: Driver) -> Option<&Entry> {
+    pub fn find(&self, interface: &Interface, driver: Driver) -> Option<&Entry> {
         self.lines
             .iter()
             .filter_map(Line::entry)
-            .find(|entry| entry.is_for(netdev, driver))
+            .find(|entry| entry.is_for(interface, driver))
     }
 
     pub fn has(&self, device: &Device) -> bool {
         self.entries().iter().any(|entry| entry.describes(device))
     }
 
-    /// The entries that none of these devices answers to.
+    /// The entries that describe none of these devices.
     pub fn absent(&self, devices: &[Device]) -> Vec<Entry> {
         let mut entries = self.entries();
         entries.retain(|entry| !devices.iter().any(|device| entry.describes(device)));
         entries
     }
 
-    pub fn require_readable(&self) -> Result<()> {
-        let complaints = self.complaints();
-        ensure!(complaints.is_empty(), "{}", complaints.join("\nferroce: "));
+    pub fn require_valid(&self) -> Result<()> {
+        let line_errors = self.line_errors();
+        ensure!(
+            line_errors.is_empty(),
+            "{}",
+            line_errors.join("\nferroce: ")
+        );
         Ok(())
     }
 
     pub fn warn(&self) {
-        for complaint in self.complaints() {
-            eprintln!("ferroce: warning: {complaint}");
+        for message in self.line_errors() {
+            eprintln!("ferroce: warning: {message}");
         }
     }
 
@@ -214,25 +146,25 @@ impl SavedList {
         self.lines
             .iter()
             .filter_map(Line::entry)
-            .find(|entry| entry.name.as_deref() == Some(name))
+            .find(|entry| entry.is_named(name))
     }
 
     /// One message for each line that cannot be read.
-    pub fn complaints(&self) -> Vec<String> {
-        let complaint = |(line, number): (&Line, usize)| {
+    pub fn line_errors(&self) -> Vec<String> {
+        let message = |(line, number): (&Line, usize)| {
             Some(format!(
                 "{PATH}, line {number}: {}",
-                line.meaning.as_ref().err()?
+                line.parsed.as_ref().err()?
             ))
         };
-        self.lines.iter().zip(1..).filter_map(complaint).collect()
+        self.lines.iter().zip(1..).filter_map(message).collect()
     }
 
     /// Adds the entry, or updates the line for its interface and type.
     pub fn remember(&mut self, entry: &Entry) {
         let same_device = |line: &&mut Line| {
             line.entry()
-                .is_some_and(|old| old.is_for(&entry.netdev, entry.driver))
+                .is_some_and(|old| old.netdev == entry.netdev && old.driver == entry.driver)
         };
         let mut text = entry.to_string().into_bytes();
         match self.lines.iter_mut().find(same_device) {
@@ -264,7 +196,13 @@ impl SavedList {
             .collect()
     }
 
-    /// The caller holds the lock that it held while loading.
+    /// Writes this list back over a changed copy that has been stored.
+    pub fn store_again(&mut self) -> Result<()> {
+        self.changed = true;
+        self.store()
+    }
+
+    /// The caller must have held `manage::lock` since before `load`.
     pub fn store(&mut self) -> Result<()> {
         if self.changed {
             write_atomically(Path::new(PATH), &self.bytes())?;
@@ -304,28 +242,28 @@ mod tests {
         ];
         for bytes in spellings {
             assert_eq!(read(bytes), ["eth0 rxe fast", "lo siw"], "{bytes:?}");
-            assert_eq!(SavedList::parse(bytes).unwrap().complaints(), [""; 0]);
+            assert_eq!(SavedList::parse(bytes).unwrap().line_errors(), [""; 0]);
         }
     }
 
     #[test]
     fn a_bad_line_is_named_and_costs_no_other() {
-        let text = b"eth0 rxe0\neth1\neth2 rxe a/b\neth3 rxe x y\nsixteen-letters-\n";
+        let text = b"eth0 rxe0\neth1\neth2 rxe a/b\neth3 rxe x y\neth4:1\n";
         assert_eq!(read(text), ["eth1 rxe"]);
-        let complaints = SavedList::parse(text).unwrap().complaints();
+        let line_errors = SavedList::parse(text).unwrap().line_errors();
         let causes = [
             "line 1: the type is \"rxe0\"",
             "line 3: \"a/b\"",
             "line 4: \"y\"",
-            "line 5: \"sixteen",
+            "line 5: \"eth4:1",
         ];
-        assert_eq!(complaints.len(), causes.len());
+        assert_eq!(line_errors.len(), causes.len());
         assert!(
-            complaints
+            line_errors
                 .iter()
                 .zip(causes)
                 .all(|(said, cause)| said.contains(cause)),
-            "{complaints:?}"
+            "{line_errors:?}"
         );
     }
 

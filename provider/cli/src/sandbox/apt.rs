@@ -1,51 +1,36 @@
-//! Fetches what the sandbox lacks into the user's cache, through the machine's own apt and pip.
+//! Fetching packages through the machine's own apt configuration.
 
 use super::children::{command, finish, scratch_folder};
 use crate::{
     library::cache_folder,
-    system::{entries, file_name, find_program},
+    system::{distribution::Distribution, entries, file_name},
 };
 use anyhow::{Context, Result, ensure};
 use std::{
-    fs::{self, File},
+    collections::HashSet,
+    fs,
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
 
-/// The cache entry `name`, which `make` fills on first use. It is whole or absent.
-pub fn cached(name: &str, make: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
-    let cache = cache_folder()?;
-    let entry = cache.join(name);
-    if entry.exists() {
-        return Ok(entry);
-    }
-    let lock = File::create(cache.join(format!(".{name}.lock")))?;
-    if lock.try_lock().is_err() {
-        eprintln!("ferroce: waiting for another sandbox to fetch {name}");
-        lock.lock()?;
-    }
-    if !entry.exists() {
-        let scratch = scratch_folder(&cache)?;
-        let partial = scratch.path().join(name);
-        fs::create_dir(&partial)?;
-        make(&partial)?;
-        fs::rename(partial, &entry)?;
-    }
-    Ok(entry)
-}
-
 /// Downloads and unpacks Debian packages. It installs nothing and needs no root.
 pub struct Apt {
     scratch: tempfile::TempDir,
+    /// It has fetched package lists of its own, because the machine's did not do.
     own_lists: bool,
+    unpacked: HashSet<String>,
 }
 
 impl Apt {
     pub fn new() -> Result<Self> {
-        ensure!(find_program("apt-get").is_some(), "this machine has no apt");
+        ensure!(
+            Distribution::current().uses_apt(),
+            "the sandbox can fetch packages on Debian and Ubuntu only"
+        );
         Ok(Self {
             scratch: scratch_folder(&cache_folder()?)?,
             own_lists: false,
+            unpacked: HashSet::new(),
         })
     }
 
@@ -96,6 +81,7 @@ impl Apt {
     /// Unpacks a package, and those of its dependencies whose names start with one of `follow`.
     /// Returns the package's version.
     pub fn unpack(&mut self, package: &str, follow: &[&str], root: &Path) -> Result<String> {
+        self.unpacked.insert(package.to_owned());
         let deb = self.download(package)?;
         eprintln!("ferroce: unpacking {}", file_name(&deb));
         finish(command("dpkg-deb").arg("--extract").arg(&deb).arg(root))?;
@@ -109,7 +95,9 @@ impl Apt {
             )
         };
         for dependency in dependencies(&field("Depends")?) {
-            if follow.iter().any(|start| dependency.starts_with(start)) {
+            let wanted = follow.iter().any(|start| dependency.starts_with(start));
+            // Ubuntu's kernel and module packages depend on each other.
+            if wanted && !self.unpacked.contains(dependency) {
                 self.unpack(dependency, follow, root)?;
             }
         }
@@ -122,55 +110,6 @@ fn dependencies(field: &str) -> impl Iterator<Item = &str> {
     field
         .split(',')
         .filter_map(|entry| entry.split_whitespace().next())
-}
-
-/// virtme-ng's `virtme-run`: the installed one, or else a copy from PyPI.
-pub fn virtme_run() -> Result<Command> {
-    const RELEASE: &str = "1.42";
-    if find_program("virtme-run").is_some() {
-        return Ok(command("virtme-run"));
-    }
-    let folder = cached(&format!("virtme-ng-{RELEASE}"), |folder| {
-        eprintln!("ferroce: fetching virtme-ng {RELEASE} (once)");
-        // Its dependencies serve the vng front end only.
-        let install = [
-            "-m",
-            "pip",
-            "install",
-            "--quiet",
-            "--no-deps",
-            "--disable-pip-version-check",
-            "--target",
-        ];
-        finish(
-            command("python3")
-                .args(install)
-                .arg(folder)
-                .arg(format!("virtme-ng=={RELEASE}"))
-                .env("PIP_ROOT_USER_ACTION", "ignore"),
-        )
-        .context("cannot fetch virtme-ng: install the package virtme-ng or python3-pip")
-        .map(drop)
-    })?;
-    let mut python = command("python3");
-    python
-        .arg(folder.join("bin/virtme-run"))
-        .env("PYTHONPATH", folder);
-    Ok(python)
-}
-
-/// A statically linked busybox for the guest's initramfs, or None to let virtme-ng look for one.
-pub fn busybox() -> Result<Option<PathBuf>> {
-    if find_program("apt-get").is_none() || Path::new("/usr/share/doc/busybox-static").exists() {
-        return Ok(None);
-    }
-    let root = cached("busybox", |root| {
-        Apt::new()?.unpack("busybox-static", &[], root).map(drop)
-    })?;
-    Ok(["bin/busybox", "usr/bin/busybox"]
-        .iter()
-        .map(|path| root.join(path))
-        .find(|path| path.exists()))
 }
 
 #[cfg(test)]
