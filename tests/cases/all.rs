@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use std::sync::{Arc, Mutex, PoisonError};
 
 mod layouts;
+mod middleware;
 mod programs;
 mod rdma_core_suite;
 mod runner;
@@ -22,6 +23,7 @@ fn cases() -> Vec<Case> {
     cases.extend(two_hosts::cases());
     cases.extend(programs::cases());
     cases.extend(layouts::cases());
+    cases.extend(middleware::cases());
     cases.extend(rdma_core_suite::cases());
     cases.extend(verbs::cases());
     cases

@@ -36,26 +36,9 @@ pub fn cases() -> Vec<Case> {
 
 /// Fetches a build, and gives its libibverbs' real file, relative to the cache.
 fn libibverbs(version: &str) -> Result<PathBuf> {
-    let folder = format!("rdma-core-{version}");
-    let prefix = host::cache().join(&folder);
-    let link = prefix.join("lib/libibverbs.so.1");
-    if !link.exists() {
-        let mut micromamba = Command::new("micromamba");
-        micromamba.args([
-            "create",
-            "--yes",
-            "--quiet",
-            "--override-channels",
-            "-c",
-            "conda-forge",
-        ]);
-        micromamba
-            .arg("-p")
-            .arg(&prefix)
-            .arg(format!("rdma-core={version}"));
-        host::stdout_of(&mut micromamba).context("this test needs micromamba on PATH")?;
-    }
-    Ok(PathBuf::from(folder).join("lib").join(fs::read_link(link)?))
+    let folder = host::conda_package("rdma-core", version, &[])?.join("lib");
+    let link = host::cache().join(&folder).join("libibverbs.so.1");
+    Ok(folder.join(fs::read_link(link)?))
 }
 
 /// Needs no device: the library decides as it is loaded.

@@ -31,22 +31,10 @@ pub fn cases() -> Vec<Case> {
         Case::pair("two_hosts::lossy_link", lossy_link),
         Case::pair("two_hosts::doctor::narrow_network", narrow_network),
     ];
-    let debian13 = [
-        Case::pair("two_hosts::nfs", nfs).bare().spoils_guest(),
-        Case::pair("two_hosts::fi_pingpong", |first, second| {
-            let options = "-p verbs -e msg -d rxe0 -I 20 -c";
-            in_every_mix(
-                first,
-                second,
-                &format!("fi_pingpong {options}"),
-                &format!("fi_pingpong {options} $PEER"),
-            )
-        }),
-        Case::pair("two_hosts::open_mpi", open_mpi).spoils_guest(),
-    ];
     let mut cases = Vec::from(quick.map(|case| case.quick_on(&[Release::Debian12])));
     cases.extend(slow.map(Case::slow));
-    cases.extend(debian13.map(|case| case.on(&[Release::Debian13])));
+    let nfs = Case::pair("two_hosts::nfs", nfs).bare().spoils_guest();
+    cases.push(nfs.on(&[Release::Debian13]));
     cases.push(
         Case::pair("two_hosts::doctor::siw", siw)
             .siw()
@@ -61,7 +49,7 @@ fn run(guest: &mut Guest, commands: &str) -> Result<()> {
 }
 
 /// Starts the client once the server listens. Both must succeed.
-fn serve_and_connect(
+pub fn serve_and_connect(
     first: &mut Guest,
     second: &mut Guest,
     server: &str,
@@ -73,7 +61,12 @@ fn serve_and_connect(
     first.wait(job)?.success().map(drop)
 }
 
-fn in_every_mix(first: &mut Guest, second: &mut Guest, server: &str, client: &str) -> Result<()> {
+pub fn in_every_mix(
+    first: &mut Guest,
+    second: &mut Guest,
+    server: &str,
+    client: &str,
+) -> Result<()> {
     for (serving, calling) in MIXES {
         first.serve(serving);
         second.serve(calling);
@@ -199,16 +192,4 @@ fn nfs(first: &mut Guest, second: &mut Guest) -> Result<()> {
     run(first, "fresh; ferroce add eth0; export_over_rdma")?;
     run(second, "fresh; ferroce add eth0; copy_over_rdma")?;
     run(first, "cd /srv/export; sha256sum --check returned.sum")
-}
-
-fn open_mpi(first: &mut Guest, second: &mut Guest) -> Result<()> {
-    first.run("ssh-keygen -q -N '' -f /share/key")?;
-    for file in ["key", "key.pub"] {
-        std::fs::copy(first.share().join(file), second.share().join(file))?;
-    }
-    run(second, "hostname second; accept_ssh")?;
-    run(
-        first,
-        "hostname first; with_stock mpi_job; with_ferroce mpi_job",
-    )
 }

@@ -49,6 +49,8 @@ served_by() {
     same "$(/build/guest/provider_file "${2:-rxe0}" 2>&1 | sed -E 's|.*/||; s/-rdmav[0-9]+//')" "$1"
 }
 
+packets_received() { cat /sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_pkts; }
+
 rping_works() { serve_and_connect "${1-} rping -s -C 3 -V" "${1-} rping -c -a ${2:-$ADDR} -C 3 -V"; }
 
 # json EXPRESSION: evaluates it with `it` set to the JSON in `said`.

@@ -39,8 +39,6 @@ export_over_rdma() {
     rpc.nfsd -N 3 -G 10 -L 10 --rdma=20049
 }
 
-packets_received() { cat /sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_pkts; }
-
 copy_over_rdma() {
     modprobe rpcrdma
     mount -t nfs4 -o rdma,port=20049 "$PEER:/" /mnt
@@ -50,22 +48,4 @@ copy_over_rdma() {
     sha256sum returned >/mnt/returned.sum
     cp returned /mnt
     umount /mnt
-}
-
-accept_ssh() {
-    install -D -m 600 /share/key.pub /root/.ssh/authorized_keys
-    mkdir -p /run/sshd
-    /usr/sbin/sshd
-}
-
-# Each rank sends the other 1 MiB and checks what it gets.
-mpi_job() {
-    install -D -m 600 /share/key /root/.ssh/id_ed25519
-    printf 'StrictHostKeyChecking no\nLogLevel error\n' >/root/.ssh/config
-    before=$(packets_received)
-    exits 0 mpirun --allow-run-as-root --host first,second -x RDMAV_DRIVERS \
-        --mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include 'verbs;ofi_rxd' \
-        python3 /repo/tests/setup/mpi_job.py
-    said 'rank 0 checked' 'rank 1 checked'
-    (($(packets_received) - before >= 1024 / 4))
 }

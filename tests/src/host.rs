@@ -69,3 +69,18 @@ pub fn image(recipe: &str, suite: &str) -> Result<PathBuf> {
         Err(error) => Err(anyhow!("{error:#}")),
     }
 }
+
+/// Fetches one of conda-forge's packages, and gives its folder, relative to the cache.
+pub fn conda_package(name: &str, version: &str, options: &[&str]) -> Result<PathBuf> {
+    let folder = PathBuf::from(format!("{name}-{version}"));
+    let prefix = cache().join(&folder);
+    if !prefix.join("lib").exists() {
+        let mut micromamba = Command::new("micromamba");
+        micromamba.args(["create", "--yes", "--quiet"]);
+        micromamba.args(["--override-channels", "-c", "conda-forge"]);
+        micromamba.args(options).arg("-p").arg(&prefix);
+        stdout_of(micromamba.arg(format!("{name}={version}")))
+            .context("this test needs micromamba on PATH")?;
+    }
+    Ok(folder)
+}

@@ -1,0 +1,91 @@
+# shellcheck shell=bash
+# UCX, MPI and libfabric jobs. Each sets nothing but its choice of transport.
+SOURCES=${ROOT-}/repo/tests/guest/middleware
+# Where the two MPI ranks run.
+HOSTS=${HOSTS-localhost:2}
+
+# carries KIB CMD...: CMD succeeds, on ferroce, while the device receives at least so much.
+carries() {
+    local before
+    before=$(packets_received)
+    FERROCE_LOG=info exits 0 "${@:2}"
+    said "$DEV is served by ferroce"
+    (($(packets_received) - before >= $1 / 4)) || fail "$DEV did not carry the data"
+}
+
+# Without a terminal, Debian's build expects to have been started by mpirun.
+on_terminal() { "$@" </dev/ptmx; }
+
+# ucx TRANSPORT TEST [SERVER]: one end of ucx_perftest.
+ucx() {
+    UCX_TLS=$1 carries 1024 on_terminal ucx_perftest -p "${PORT-13337}" -t "$2" -s 65536 -n 20 -w 2 "${@:3}"
+}
+
+# fabric PROVIDER ENDPOINT [SERVER]: one end of fi_pingpong, which checks what it receives.
+fabric() { carries 1024 fi_pingpong -p "$1" -e "$2" -d "$DEV" -I 5 -c "${@:3}"; }
+
+# apart NAME CMD...: runs CMD in a folder of its own, so that two ends do not share `said`.
+apart() { mkdir -p "$1" && (cd "$1" && "${@:2}"); }
+
+build_job() { [[ -e job.$1 ]] || "mpicc.$1" -O -Wall -Werror "$SOURCES/mpi_job.c" -o "job.$1"; }
+
+# mpi_job MPI WAYS LAUNCHER...: has each of mpi_job.c's ways check its data.
+mpi_job() {
+    local way
+    build_job "$1"
+    for way in $2; do
+        carries 1024 "${@:3}" "./job.$1" "$way"
+        said "rank 0 checked $way" "rank 1 checked $way"
+    done
+}
+
+open_mpi() {
+    mpirun.openmpi --allow-run-as-root --host "$HOSTS" -n 2 -x RDMAV_DRIVERS -x FERROCE_LOG "$@"
+}
+
+# over_ofi PROVIDER ARGUMENT...
+over_ofi() { open_mpi --mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include "$1" "${@:2}"; }
+
+open_mpi_over_ucx() {
+    mpi_job openmpi 'messages reallocated one_sided' open_mpi --mca pml ucx --mca osc ucx -x UCX_TLS="$1"
+}
+
+# MPICH has shared memory of its own for the ranks of one host.
+mpich_over_ucx() {
+    mpi_job mpich 'messages reallocated one_sided' \
+        env UCX_TLS="$1" MPIR_CVAR_NOLOCAL=1 mpirun.mpich -hosts "$HOSTS" -n 2
+}
+
+open_mpi_over_rxd() { mpi_job openmpi 'messages' over_ofi 'verbs;ofi_rxd'; }
+
+# As the how-to has it, and then with each rank under `ferroce run`.
+open_mpi_over_rxm() {
+    mpi_job openmpi 'messages reallocated' over_ofi 'verbs;ofi_rxm' -x FI_MR_CACHE_MAX_COUNT=0
+    mpi_job openmpi 'reallocated' over_ofi 'verbs;ofi_rxm' "$(command -v ferroce)" run --
+}
+
+# Why `ferroce run` turns libfabric's cache off, and that no device or provider is the cause.
+stale_registrations() {
+    mpicc.openmpi "$SOURCES/release_hook.c" -o release_hook
+    same "$(RDMAV_DRIVERS='' ./release_hook)" missed
+    same "$(RDMAV_DRIVERS='' UCX_MEM_EVENTS=no ./release_hook)" noticed
+
+    mpi_job openmpi reallocated over_ofi 'verbs;ofi_rxm' -x UCX_MEM_EVENTS=no
+    exits 1 over_ofi 'verbs;ofi_rxm' ./job.openmpi reallocated
+    said 'wrong data'
+
+    exits 0 ferroce doctor
+    said '^warning .*libfabric' 'fix: .*FI_MR_CACHE_MAX_COUNT=0'
+    exits 0 ferroce run -- ferroce doctor
+    never_said '^warning .*libfabric'
+}
+
+# meet NAME: lets MPI's launchers log in to this guest, and from it, with the key in /share.
+meet() {
+    hostname "$1"
+    install -D -m 600 /share/key /root/.ssh/id_ed25519
+    install -m 600 /share/key.pub /root/.ssh/authorized_keys
+    printf 'StrictHostKeyChecking no\nLogLevel error\n' >/root/.ssh/config
+    mkdir -p /run/sshd
+    /usr/sbin/sshd
+}
