@@ -4,7 +4,7 @@
 #include <rdma/rdma_cma.h>
 #include <sys/mman.h>
 
-static void check_provider(struct ibv_context *context)
+void check_provider(struct ibv_context *context)
 {
 	Dl_info library;
 	CHECK(dladdr(context->ops.poll_cq, &library));

@@ -48,6 +48,8 @@ struct side {
 	struct rdma_cm_id *cm_id; /* siw */
 };
 
+/* Fails unless the provider under test serves the context. */
+void check_provider(struct ibv_context *context);
 /* Opens the first rxe or siw device, and fails unless the provider under test serves it. */
 struct ibv_context *open_device(void);
 /* Makes an rxe device on a dummy interface, both called `name`, for open_device to open. */
