@@ -6,6 +6,7 @@ mod output;
 mod arguments;
 mod doctor;
 mod enable;
+mod libfabric;
 mod library;
 mod manage;
 mod probe;

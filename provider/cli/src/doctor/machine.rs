@@ -2,6 +2,7 @@
 
 use super::{Finding, local, veth};
 use crate::{
+    libfabric,
     saved::{self, Entry, SavedList},
     status,
     system::{
@@ -43,7 +44,22 @@ pub fn examine(only: Option<&str>) -> Result<Vec<Finding>> {
                 .map(|finding| finding.about(&device.name)),
         );
     }
+    if !devices.is_empty() {
+        findings.extend(stale_registrations());
+    }
     Ok(findings)
+}
+
+fn stale_registrations() -> Option<Finding> {
+    let (name, value) = libfabric::NO_CACHE;
+    (libfabric::cache_is_at_default() && libfabric::open_mpi_is_affected()).then(|| {
+        Finding::warning(
+            "mpi",
+            "this Open MPI moves wrong data over libfabric's verbs;ofi_rxm, on any card too: \
+             UCX's memory hooks hide freed buffers from libfabric's cache of registrations",
+            format!("mpirun -x {name}={value} ..., or start each rank with `ferroce run`"),
+        )
+    })
 }
 
 fn namespace(devices: &[Device]) -> Option<Finding> {
