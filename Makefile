@@ -4,8 +4,9 @@ BUILD_PACKAGES := gcc libc6-dev libclang-dev libibverbs-dev
 SANDBOX_PACKAGES := qemu-system-x86 python3 python3-pip kmod file iproute2 zstd
 DEMO_PACKAGES := ibverbs-utils rdmacm-utils perftest
 GUEST_PACKAGES := qemu-system-x86 mmdebstrap debian-archive-keyring e2fsprogs cpio kmod xz-utils librdmacm-dev
+MIDDLEWARE_PACKAGES := ucx-utils openmpi-bin libopenmpi-dev
 LINT_PACKAGES := shellcheck python3-venv
-TEST_PACKAGES := $(sort $(BUILD_PACKAGES) $(SANDBOX_PACKAGES) $(DEMO_PACKAGES) $(GUEST_PACKAGES) $(LINT_PACKAGES))
+TEST_PACKAGES := $(sort $(BUILD_PACKAGES) $(SANDBOX_PACKAGES) $(DEMO_PACKAGES) $(GUEST_PACKAGES) $(MIDDLEWARE_PACKAGES) $(LINT_PACKAGES))
 
 MAKEFLAGS += --no-print-directory
 .PHONY: all demo test test-all bench guest-programs
