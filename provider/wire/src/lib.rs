@@ -7,6 +7,8 @@
 //! file itself, by its tag.
 #![no_std]
 
+pub mod launch;
+
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 /// Changes with any message or shared layout. It is part of the device's address.

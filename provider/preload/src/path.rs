@@ -1,0 +1,62 @@
+//! Which paths are ours, and where they lead.
+
+use std::ffi::{CStr, c_char};
+
+use rustix::io::{Errno, Result};
+
+use crate::file::Kind;
+use crate::settings;
+
+/// A C string on the stack, which may be small: hence less than `PATH_MAX`.
+pub struct Path([u8; 1024]);
+
+impl Path {
+    pub fn join(parts: &[&[u8]]) -> Result<Self> {
+        let mut path = Self([0; _]);
+        let mut room = path.0.iter_mut();
+        for byte in parts.iter().copied().flatten().chain(&[0]) {
+            *room.next().ok_or(Errno::NAMETOOLONG)? = *byte;
+        }
+        Ok(path)
+    }
+
+    pub fn as_ptr(&self) -> *const c_char {
+        self.0.as_ptr().cast()
+    }
+}
+
+pub enum Target {
+    Device(Kind),
+    /// The folder from which librdmacm reads the ABI's version.
+    CmClass,
+    /// Something else in the trees that stand in for the kernel's.
+    Tree,
+}
+
+/// None for a path that is not ours.
+pub fn target(path: &CStr) -> Option<Target> {
+    let mut names = path
+        .to_bytes()
+        .strip_prefix(b"/")?
+        .split(|byte| *byte == b'/')
+        .filter(|name| !matches!(*name, b"" | b"."));
+    let mut next = || names.next().unwrap_or_default();
+    match (next(), next()) {
+        (b"dev", b"infiniband") => Some(match (next(), next()) {
+            (b"uverbs0", b"") => Target::Device(Kind::Verbs),
+            (b"rdma_cm", b"") => Target::Device(Kind::Cm),
+            _ => Target::Tree,
+        }),
+        (b"sys", b"class") => match (next(), next()) {
+            (class, _) if class.starts_with(b"infiniband") => Some(Target::Tree),
+            (b"misc", b"rdma_cm") => Some(Target::CmClass),
+            _ => None,
+        },
+        _ => None,
+    }
+}
+
+/// The stand-in for one of our paths. That of a device is an empty file.
+pub fn stand_in(path: &CStr) -> Result<Path> {
+    Path::join(&[settings::get().folder, path.to_bytes()])
+}
