@@ -10,7 +10,9 @@ use crate::abi::{Plain, rxe::AddressVector, sys};
 use crate::error::Result;
 use crate::kernel::{CqSpec, Kernel, QpSpec, SrqSpec};
 use crate::request::{Opcodes, Request};
-use crate::ring::{Slot, Window};
+
+/// The most entries that a CQ can have, on every device. It is also mlx5's limit.
+pub const MAX_CQE: u32 = (1 << 22) - 1;
 
 /// One value for each open context. Entry points are compiled once for each driver, so none pays
 /// for another.
@@ -162,48 +164,23 @@ pub trait QpWatch: Send + Sync {
     fn modify(&self, change: &sys::ib_uverbs_modify_qp) -> Result<()>;
 }
 
-pub type CompletionSlot<'a> = Slot<'a, { size_of::<Completion>() }>;
-pub type CompletionWindow = Window<{ size_of::<Completion>() }>;
-
 pub trait CompletionRing: Send {
-    /// `take` can then be part of `ibv_poll_cq` itself, and an empty poll still needs no frame.
-    const TAKES_WITHOUT_CALLS: bool = false;
-
-    /// Removes up to `limit` entries, oldest first, passing each with its position among them.
-    fn take(&mut self, limit: usize, sink: impl FnMut(usize, Completion)) -> Result<usize>;
-    /// For a ring that has no window: removes the oldest entry, if that takes no call.
-    fn try_take_one(&mut self) -> Option<Completion> {
-        None
-    }
-    /// For a ring whose entries are completions as they lie, apart from their flags: a window
-    /// through which the extended calls read them in place, instead of taking each.
-    fn window(&self) -> CompletionWindow {
-        CompletionWindow::default()
-    }
-    /// Opens the window, if it can be, at the oldest entry.
-    fn open<'a>(&self, _window: &'a CompletionWindow) -> Option<CompletionSlot<'a>> {
-        None
-    }
-    /// Frees the entries up to the one at which the window was closed.
-    fn release(&mut self, _last: u32) {}
-    /// The flags of an entry that was read in place, as libibverbs defines them.
-    fn verbs_flags(flags: u32) -> u32 {
-        flags
-    }
-
-    /// Called before a poll, to mend what a failed resize left.
-    fn recover(&mut self) -> Result<()> {
-        Ok(())
-    }
-    /// Drops the entries of a destroyed QP, and keeps the others in order.
+    /// Removes up to `limit` completions, and passes them on, oldest first.
+    fn take(&mut self, limit: usize, sink: impl FnMut(Completion)) -> Result<()>;
+    /// Whether a further completion would be lost.
+    fn is_full(&self) -> bool;
+    /// Drops the completions of a QP that was destroyed or reset, and keeps the others in order.
     fn purge(&mut self, qp_num: u32);
     /// Returns the new capacity. After an error the ring and its entries are as they were.
-    fn resize(&mut self, entries: u32) -> Result<u32>;
+    fn resize(&mut self, handle: u32, entries: u32) -> Result<u32>;
 }
 
 pub trait CqWatch: Send + Sync {
-    /// True only if `take` would find nothing. It is not asked again once a resize was tried.
+    /// True only if `take` would find nothing, even during a resize.
     fn is_empty(&self) -> bool;
     /// Asks for an event at the next completion.
-    fn arm(&self, solicited_only: bool) -> Result<()>;
+    fn arm(&self, handle: u32, solicited_only: bool) -> Result<()>;
+    /// Destroys what the driver has created behind the CQ, which is about to be destroyed itself.
+    /// Returns how many completion events and asynchronous events the program got from that.
+    fn destroy_hidden(&self) -> Result<[u32; 2]>;
 }

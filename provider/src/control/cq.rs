@@ -2,20 +2,23 @@
 
 use std::fmt;
 use std::os::fd::RawFd;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use triomphe::Arc;
 
 use super::context::{Context, EventFd};
-use super::cursor::Cursor;
+use super::late_flush::LateFlushes;
+use super::members::Members;
 use super::object::{Public, build};
 use super::pd::Pd;
-use super::stranded::Members;
+use super::poll::Current;
 use crate::abi::sys::*;
-use crate::driver::{CompletionRing, CqWatch, Driver};
+use crate::driver::{CompletionRing, CqWatch, Driver, MAX_CQE};
 use crate::error::Result;
 use crate::explain;
 use crate::flags::check_offered;
 use crate::kernel::{CqSpec, Object};
+use crate::log::{self, Level};
 use crate::ring::{Lock, Sharing};
 
 const KNOWN_WC_FLAGS: u32 = IBV_WC_STANDARD_FLAGS
@@ -26,10 +29,16 @@ const KNOWN_WC_FLAGS: u32 = IBV_WC_STANDARD_FLAGS
 pub struct Cq<D: Driver> {
     pub public: Public<ibv_cq_ex>,
     pub(super) watch: D::CqWatch,
-    pub(super) members: Members<D>,
+    /// The log is on, so polls look for overflows and stalls.
+    pub(super) is_logged: bool,
+    pub(super) late_flushes: LateFlushes<D>,
     pub(super) ring: Lock<D::Completions>,
-    pub cursor: Cursor,
-    pub(super) handle: u32,
+    pub current: Current,
+    pub(super) wc_flags: u32,
+    pub(super) members: Members<D>,
+    overflow_logged: AtomicBool,
+    /// When a poll next looks for stalls, on the coarse clock.
+    pub(super) next_stall_check: AtomicU64,
     pub(super) context: Arc<Context<D>>,
     /// Held so that the parent domain cannot be freed first.
     _domain: Option<Arc<Pd<D>>>,
@@ -82,18 +91,21 @@ impl<D: Driver> Cq<D> {
                 user_handle,
                 event_fd,
             };
-            let new = (context.driver.create_cq(&spec)).map_err(|error| {
-                error.explain(|errno| explain::create_cq(context.kernel, &spec, errno))
-            })?;
+            let new = (context.driver.create_cq(&spec))
+                .map_err(|error| error.explain(|errno| explain::create_cq(vector, errno)))?;
             (public.context, public.handle, public.cqe) =
                 (context.public(), new.handle, new.capacity as i32);
             Ok(Self {
                 public: Public::new(public),
                 watch: new.watch,
-                members: Members::default(),
-                cursor: Cursor::new(wc_flags as u32, &new.ring),
+                is_logged: log::enabled(Level::Error),
+                late_flushes: LateFlushes::new(),
                 ring: Lock::new(new.ring, sharing),
-                handle: new.handle,
+                current: Current::default(),
+                wc_flags: wc_flags as u32,
+                members: Members::new(),
+                overflow_logged: false.into(),
+                next_stall_check: 0.into(),
                 context: context.clone(),
                 _domain: domain,
             })
@@ -101,47 +113,58 @@ impl<D: Driver> Cq<D> {
     }
 
     pub fn arm(&self, solicited_only: bool) -> Result<()> {
-        self.watch.arm(solicited_only)?;
-        self.members.before_sleeping();
+        self.watch.arm(self.public.handle(), solicited_only)?;
+        self.late_flushes.before_sleeping();
         Ok(())
     }
 
     pub fn resize(&self, entries: i32) -> Result<()> {
         let entries = check_entries(entries.into())?;
-        self.members.distrust_watch();
-        let resized = self.with_ring(|ring| {
-            ring.resize(entries)
-                .map(|size| self.public.set_capacity(size))
-        });
-        resized.map_err(|error| {
-            error.explain(|errno| explain::resize_cq(self.context.kernel, entries, errno))
+        self.ring.lock_or_parked(|ring| {
+            let capacity = ring.resize(self.public.handle(), entries)?;
+            self.public.set_capacity(capacity);
+            Ok(())
         })
     }
 
     pub(super) fn purge(&self, qp_num: u32) {
-        if self.needs_attention() || !self.is_empty() {
-            self.with_ring(|ring| ring.purge(qp_num));
+        if !self.is_empty() {
+            self.ring.lock_or_parked(|ring| ring.purge(qp_num));
+        }
+    }
+
+    pub fn saw_overflow(&self) {
+        if !self.overflow_logged.swap(true, Relaxed) {
+            log!(
+                Error,
+                "{self} overflowed and lost completions: it holds {} entries; poll it sooner, or give it an entry for each request that can be outstanding",
+                self.public.capacity()
+            );
         }
     }
 
     pub fn destroy(&self) -> Result<()> {
+        let hidden = self.context.unless_removed(self.watch.destroy_hidden());
+        let hidden =
+            hidden.map_err(|error| error.explain(|errno| explain::destroy(Object::Cq, errno)))?;
+        let own = self.context.destroy(Object::Cq, self.public.handle())?;
         self.public
-            .await_events(self.context.destroy(Object::Cq, self.handle)?);
+            .await_events([0, 1].map(|kind| own[kind].wrapping_add(hidden[kind])));
         Ok(())
     }
 }
 
 fn check_entries(entries: i64) -> Result<u32> {
     require!(
-        (1..=i32::MAX.into()).contains(&entries),
+        (1..=MAX_CQE.into()).contains(&entries),
         EINVAL,
-        "cqe is {entries}, and must be from 1 to max_cqe"
+        "cqe is {entries}, and must be from 1 to the device's max_cqe of {MAX_CQE}"
     );
     Ok(entries as u32)
 }
 
 impl<D: Driver> fmt::Display for Cq<D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "CQ {}", self.handle)
+        write!(f, "CQ {}", self.public.handle())
     }
 }

@@ -87,14 +87,18 @@ impl Public<ibv_cq_ex> {
         unsafe { (*self.0.get()).cqe = capacity as i32 };
     }
 
-    /// The `wr_id` and status of the current completion. Called under the CQ's lock.
-    pub fn current(&self) -> (u64, u32) {
-        // SAFETY: these fields belong to the thread that is polling.
-        unsafe { ((*self.0.get()).wr_id, (*self.0.get()).status) }
+    pub fn capacity(&self) -> i32 {
+        // SAFETY: only a resize writes this field.
+        unsafe { (*self.0.get()).cqe }
+    }
+
+    /// Where the context's asynchronous events are read.
+    pub fn async_fd(&self) -> i32 {
+        // SAFETY: a CQ's context is open, and libibverbs set the field when it opened it.
+        unsafe { (*(*self.0.get()).context).async_fd }
     }
 
     /// Called under the CQ's lock.
-    #[inline(always)]
     pub fn set_current(&self, wr_id: u64, status: u32) {
         // SAFETY: these fields belong to the thread that is polling.
         unsafe {

@@ -8,6 +8,8 @@ use triomphe::Arc;
 
 use super::context::EventFd;
 use super::cq::Cq;
+use super::late_flush::FlushState;
+use super::members::{Membership, Side};
 use super::object::{Public, build};
 use super::pd::Pd;
 use super::qp_attr;
@@ -15,7 +17,6 @@ use super::query::copy_fields;
 use super::receive::Receiver;
 use super::send::Sender;
 use super::srq::Srq;
-use super::stranded::{Health, Seat, Side};
 use crate::abi::libibverbs;
 use crate::abi::sys::*;
 use crate::driver::{Attached, Driver, QpWatch};
@@ -30,7 +31,7 @@ pub struct Qp<D: Driver> {
     pub public: Public<libibverbs::Qp>,
     /// The state that the program last set. The QP may have failed since.
     pub(super) state: AtomicU32,
-    pub(super) health: Health,
+    pub(super) flush_state: FlushState,
     pub(super) sender: Lock<Sender<D>>,
     pub(super) receiver: Lock<Receiver<D>>,
     pub(super) watch: D::QpWatch,
@@ -42,7 +43,7 @@ pub struct Qp<D: Driver> {
     signal_all: bool,
     cap: ibv_qp_cap,
     pub pd: Arc<Pd<D>>,
-    cqs: [Seat<D>; 2],
+    cqs: [Membership<D>; 2],
     pub(super) srq: Option<Arc<Srq<D>>>,
 }
 
@@ -103,10 +104,10 @@ impl<D: Driver> Qp<D> {
         if srq.is_none() {
             copy_fields!(cap => spec.cap; max_recv_wr, max_recv_sge);
         }
-        let cqs = [Seat::reserve(send_cq)?, Seat::reserve(recv_cq)?];
+        let cqs = [Membership::reserve(send_cq)?, Membership::reserve(recv_cq)?];
 
         let qp = build(|user_handle| {
-            let [Seat(send_cq), Seat(recv_cq)] = &cqs;
+            let [Membership(send_cq), Membership(recv_cq)] = &cqs;
             let attached = Attached {
                 send_cq: &send_cq.watch,
                 recv_cq: &recv_cq.watch,
@@ -150,7 +151,7 @@ impl<D: Driver> Qp<D> {
             Ok(Self {
                 public: Public::new(public),
                 state: AtomicU32::new(IBV_QPS_RESET),
-                health: Health::new(),
+                flush_state: FlushState::new(),
                 sender: Lock::new(Sender::new(new.sends, limits, pd.clone()), pd.sharing()),
                 receiver: Lock::new(Receiver::new(new.receives, cap.max_recv_sge), pd.sharing()),
                 watch: new.watch,
@@ -184,7 +185,7 @@ impl<D: Driver> Qp<D> {
             self.watch.modify(&change)?;
             if let Some(state) = state {
                 self.state.store(state, Relaxed);
-                self.health.set_failure_seen(state == IBV_QPS_ERR);
+                self.flush_state.set_failure_seen(state == IBV_QPS_ERR);
             }
             Ok(())
         };
@@ -197,6 +198,14 @@ impl<D: Driver> Qp<D> {
         } else {
             apply()
         };
+        match state.filter(|_| result.is_ok()) {
+            Some(IBV_QPS_RESET) => self.purge_cqs(),
+            // An iWARP disconnect, which may be the first sign that the QP failed long ago.
+            Some(IBV_QPS_SQD | IBV_QPS_SQE) if !D::PROGRAM_SETS_STATE => {
+                self.flush_if_failed(Side::Receive);
+            }
+            _ => {}
+        }
         let context = &self.pd.context;
         result.map_err(|error| {
             error.explain(|errno| match D::PROGRAM_SETS_STATE {
@@ -272,10 +281,7 @@ impl<D: Driver> Qp<D> {
         *destroyed = true;
         drop(destroyed);
         // Before the wait, which may be long: the kernel can give this number to another QP.
-        self.cq(Side::Send).purge(self.qp_num);
-        if !std::ptr::eq(self.cq(Side::Send), self.cq(Side::Receive)) {
-            self.cq(Side::Receive).purge(self.qp_num);
-        }
+        self.purge_cqs();
         self.leave_cqs();
         self.public.await_events(events);
         Ok(())

@@ -6,7 +6,7 @@ use nix::time::ClockId;
 
 use super::context::Context;
 use crate::abi::sys::*;
-use crate::driver::Driver;
+use crate::driver::{Driver, MAX_CQE};
 use crate::error::Result;
 use crate::explain;
 use crate::flags::check_known;
@@ -28,12 +28,13 @@ impl<D: Driver> Context<D> {
         let mut attr = ibv_device_attr_ex::default();
         copy_fields!(base => attr.orig_attr;
             node_guid, sys_image_guid, max_mr_size, page_size_cap, vendor_id, vendor_part_id, hw_ver,
-            max_qp, max_qp_wr, device_cap_flags, max_sge, max_sge_rd, max_cq, max_cqe, max_mr, max_pd,
+            max_qp, max_qp_wr, device_cap_flags, max_sge, max_sge_rd, max_cq, max_mr, max_pd,
             max_qp_rd_atom, max_ee_rd_atom, max_res_rd_atom, max_qp_init_rd_atom, max_ee_init_rd_atom,
             atomic_cap, max_ee, max_rdd, max_mw, max_raw_ipv6_qp, max_raw_ethy_qp, max_mcast_grp,
             max_mcast_qp_attach, max_total_mcast_qp_attach, max_ah, max_fmr, max_map_per_fmr, max_srq,
             max_srq_wr, max_srq_sge, max_pkeys, local_ca_ack_delay, phys_port_cnt,
         );
+        attr.orig_attr.max_cqe = MAX_CQE as i32;
         let [major, minor, patch] = [32, 16, 0].map(|shift| (base.fw_ver >> shift) as u16);
         let mut version = [0_u8; 64];
         // Three short numbers always fit.

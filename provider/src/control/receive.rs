@@ -2,9 +2,9 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::members::Side;
 use super::qp::Qp;
 use super::srq::Srq;
-use super::stranded::Side;
 use crate::abi::sys::IBV_QPS_RESET;
 use crate::abi::verbs::Sge;
 use crate::driver::{Driver, ReceiveRing};
@@ -120,11 +120,11 @@ impl<D: Driver> Receiving for Qp<D> {
             .try_lock()
             .filter(|_| self.can_receive())?
             .try_one(wr_id, sge)?;
-        Some(self.may_be_stranded(found_empty))
+        Some(self.needs_flush_check(found_empty))
     }
 
     fn follow_up(&self) {
-        self.suspect(Side::Receive);
+        self.schedule_flush_check(Side::Receive);
     }
 
     #[inline(always)]
@@ -148,7 +148,7 @@ impl<D: Driver> Receiving for Qp<D> {
         let mut found_empty = false;
         let result = receiver.post(first, "max_recv_sge", &mut found_empty);
         drop(receiver);
-        if self.may_be_stranded(found_empty) {
+        if self.needs_flush_check(found_empty) {
             self.follow_up();
         }
         result.map_err(|(wr, error)| {

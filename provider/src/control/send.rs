@@ -6,10 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use triomphe::Arc;
 
 use super::batch::Batch;
+use super::members::Side;
 use super::pd::Pd;
 use super::qp::Qp;
 use super::receive::Posted;
-use super::stranded::Side;
 use crate::abi::sys::*;
 use crate::abi::verbs::{Sge, WR_ATOMIC_WRITE};
 use crate::driver::{Address, Driver, Published, QpWatch, SendRing};
@@ -187,8 +187,8 @@ impl<D: Driver> Qp<D> {
         if published == Published::NeedDoorbell {
             published = self.ring_doorbell()?;
         }
-        if self.may_be_stranded(published == Published::MaybeStranded) {
-            self.suspect(Side::Send);
+        if self.needs_flush_check(published == Published::MaybeStranded) {
+            self.schedule_flush_check(Side::Send);
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use super::foreign::{ContextArg, OutputArg, failed_qp};
+use super::foreign::{ContextArg, OutputArg, failed_qp, overflowed_cq};
 use super::{given, status};
 use crate::abi::sys::*;
 use crate::abi::verbs::PORT_ACTIVE_SPEED_EX;
@@ -66,5 +66,8 @@ pub extern "C" fn async_event<D: Driver>(context: ContextArg<D>, event: &ibv_asy
     );
     if let Some(qp) = failed_qp::<D>(event) {
         qp.saw_fatal_event();
+    }
+    if let Some(cq) = overflowed_cq::<D>(event) {
+        cq.saw_overflow();
     }
 }

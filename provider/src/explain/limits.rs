@@ -2,7 +2,7 @@
 
 use crate::abi::sys::{IBV_SRQ_LIMIT, IBV_SRQ_MAX_WR, ib_uverbs_query_device_resp, ibv_srq_attr};
 use crate::error::Errno;
-use crate::kernel::{CqSpec, Kernel, QpSpec};
+use crate::kernel::{Kernel, QpSpec};
 
 /// The device's limits, if the error is of a kind that going over one gives.
 fn limits(kernel: Kernel, errno: Errno) -> Option<ib_uverbs_query_device_resp> {
@@ -20,27 +20,12 @@ pub(super) fn first_over(rows: &[(&str, u32, &str, u32)]) -> Option<String> {
     ))
 }
 
-pub fn create_cq(kernel: Kernel, spec: &CqSpec, errno: Errno) -> Option<String> {
-    first_over(&[(
-        "cqe",
-        spec.entries,
-        "max_cqe",
-        limits(kernel, errno)?.max_cqe,
-    )])
-    .or_else(|| {
-        (spec.vector != 0 && errno == Errno::EINVAL).then(|| {
-            format!(
-                "comp_vector is {}, and must be below the context's num_comp_vectors",
-                spec.vector as i32
-            )
-        })
-    })
-}
-
-pub fn resize_cq(kernel: Kernel, entries: u32, errno: Errno) -> Option<String> {
-    first_over(&[("cqe", entries, "max_cqe", limits(kernel, errno)?.max_cqe)]).or_else(|| {
-        (errno == Errno::EINVAL)
-            .then(|| format!("the CQ holds more than {entries} completions; poll them first"))
+pub fn create_cq(vector: u32, errno: Errno) -> Option<String> {
+    (vector != 0 && errno == Errno::EINVAL).then(|| {
+        format!(
+            "comp_vector is {}, and must be below the context's num_comp_vectors",
+            vector as i32
+        )
     })
 }
 

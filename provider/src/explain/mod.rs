@@ -12,7 +12,7 @@ use std::net::Ipv6Addr;
 
 pub use completion::status;
 pub use device::{Device, address, port};
-pub use limits::{create_cq, create_qp, resize_cq, srq};
+pub use limits::{create_cq, create_qp, srq};
 pub use memory::reg_mr;
 pub use transition::modify_qp;
 

@@ -7,6 +7,7 @@ mod doorbell;
 mod memory;
 mod queues;
 mod system;
+mod thread;
 mod write;
 
 use std::os::fd::RawFd;
@@ -14,7 +15,10 @@ use std::os::fd::RawFd;
 pub use device::{Object, Undo};
 pub use memory::Region;
 pub use queues::{CqSpec, QpSpec, SrqSpec};
-pub use system::{can_map, locked_memory_limit, now, read_own_memory, release};
+pub use system::{
+    can_map, coarse_now, is_readable, locked_memory_limit, now, read_own_memory, release,
+};
+pub use thread::spawn_thread;
 pub use write::write_to_stderr;
 
 /// An open uverbs device. libibverbs owns the descriptor, and closes it with the context.

@@ -10,7 +10,7 @@ use crate::error::Result;
 
 /// In each of the three, `user_handle` comes back in events, which go to `event_fd` if one is
 /// given and otherwise to the first descriptor that the context was opened with.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct CqSpec {
     pub entries: u32,
     pub vector: u32,

@@ -1,6 +1,7 @@
 //! The system calls that are not uverbs commands.
 
 use std::io::{self, IoSliceMut};
+use std::os::fd::RawFd;
 
 use memmap2::{MmapOptions, MmapRaw};
 use nix::sys::resource::{Resource, getrlimit};
@@ -74,6 +75,34 @@ pub fn release() -> (u32, u32) {
 /// A clock's reading in nanoseconds.
 pub fn now(clock: ClockId) -> u64 {
     clock_gettime(clock).map_or(0, |time| std::time::Duration::from(time).as_nanos() as u64)
+}
+
+/// Nanoseconds on a monotonic clock that ticks every few milliseconds, and is cheap to read.
+pub fn coarse_now() -> u64 {
+    now(ClockId::CLOCK_MONOTONIC_COARSE)
+}
+
+/// Neither waits nor lets the thread be cancelled, as libc's `poll` would.
+#[allow(unsafe_code)]
+pub fn is_readable(fd: RawFd) -> bool {
+    let mut entry = libc::pollfd {
+        fd,
+        events: libc::POLLIN,
+        revents: 0,
+    };
+    let mut timeout = [0_i64; 2];
+    // SAFETY: one `pollfd` and a `timespec`, which outlive the call, and no signal mask.
+    unsafe {
+        libc::syscall(
+            libc::SYS_ppoll,
+            &raw mut entry,
+            1_usize,
+            &raw mut timeout,
+            0_usize,
+            0_usize,
+        )
+    };
+    entry.revents & libc::POLLIN != 0
 }
 
 /// None if there is no limit.

@@ -3,7 +3,6 @@
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
-use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
@@ -79,24 +78,32 @@ impl<T> Lock<T> {
         Guard(self)
     }
 
-    /// Runs `work`, which must not use this lock, if this thread parked it. It stays parked.
-    #[inline(always)]
+    /// Runs `work` if this thread parked the lock, which is parked again afterwards.
+    #[inline]
     pub fn while_parked<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
-        Some(work(&mut ManuallyDrop::new(self.resume()?)))
+        let mut guard = self.resume()?;
+        let result = work(&mut guard);
+        guard.park();
+        Some(result)
     }
 
     /// Takes back the guard that this thread parked.
-    #[inline(always)]
+    #[inline]
     pub fn resume(&self) -> Option<Guard<'_, T>> {
-        self.owner.is_parked_by(self.token()).then(|| Guard(self))
+        self.owner.unpark(self.token()).then(|| Guard(self))
     }
 
     /// Runs `work` under the lock, even if this thread has parked it, and leaves it as it was.
-    #[inline(always)]
+    #[inline]
     pub fn lock_or_parked<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
-        let taken = self.lock_unless_parked();
-        let result = work(&mut ManuallyDrop::new(Guard(self)));
-        drop(taken);
+        let (mut guard, was_parked) = match self.try_lock() {
+            Some(guard) => (guard, false),
+            None => (self.resume()).map_or_else(|| (self.wait(), false), |guard| (guard, true)),
+        };
+        let result = work(&mut guard);
+        if was_parked {
+            guard.park();
+        }
         result
     }
 }

@@ -64,6 +64,16 @@ impl Owner {
         self.0.store(token | 1, Relaxed);
     }
 
+    /// Makes the lock busy again, if it was parked with this token.
+    #[inline]
+    pub fn unpark(&self, token: usize) -> bool {
+        let parked = self.is_parked_by(token);
+        if parked {
+            self.0.store(BUSY, Relaxed);
+        }
+        parked
+    }
+
     #[inline(always)]
     pub fn is_parked_by(&self, token: usize) -> bool {
         self.0.load(Relaxed) == token | 1

@@ -1,153 +1,210 @@
-//! Reads completion entries.
+//! Reads CQEs.
 
-use std::mem::offset_of;
+use std::sync::Mutex;
 
+use triomphe::Arc;
+
+use super::datagram::DatagramQps;
+use super::large::{LargeCqs, Shards};
 use super::queue::{Queue, Resizable};
-use crate::abi::rxe::WC_WITH_INVALIDATE;
+use crate::abi::rxe::{WC_WITH_INVALIDATE, queue};
 use crate::abi::sys::{IBV_WC_GRH, IBV_WC_WITH_IMM, IBV_WC_WITH_INV};
 use crate::abi::verbs::Completion;
-use crate::driver::{CompletionRing, CompletionSlot, CompletionWindow, CqWatch};
+use crate::driver::{CompletionRing, CqWatch};
 use crate::error::Result;
-use crate::kernel::Kernel;
+use crate::kernel::{CqSpec, Kernel};
+use crate::ring::{HeaderWatch, compact, locked};
+use crate::rxe::KERNEL_MAX_CQE;
 
 const SIZE: usize = size_of::<Completion>();
+pub type CompletionQueue = Queue<SIZE>;
+
+/// What a CQ's QPs, and pollers that hold no lock, use of it.
+pub struct SharedCq {
+    pub header: HeaderWatch<{ queue::DATA }>,
+    pub kernel: Kernel,
+    pub datagram_qps: DatagramQps,
+    pub shards: Mutex<Shards>,
+}
 
 pub struct Completions {
     queue: Resizable<SIZE>,
-    kernel: Kernel,
-    handle: u32,
-}
-
-/// It keeps the CQ's first ring mapped, since a poller may be looking at it during a resize.
-pub struct CompletionsWatch {
-    queue: Queue<SIZE>,
-    kernel: Kernel,
-    handle: u32,
+    /// False for a large CQ, and until the ring that a resize made is mapped and watched.
+    is_plain: bool,
+    shared: Arc<SharedCq>,
+    large_cqs: Arc<LargeCqs>,
 }
 
 impl Completions {
-    pub fn new(kernel: Kernel, handle: u32, queue: Queue<SIZE>) -> (Self, CompletionsWatch) {
-        let watch = CompletionsWatch {
-            queue: queue.clone(),
+    pub fn new(
+        kernel: Kernel,
+        spec: &CqSpec,
+        queue: CompletionQueue,
+        large_cqs: Arc<LargeCqs>,
+    ) -> Result<(Self, Arc<SharedCq>)> {
+        let shared = Arc::try_new(SharedCq {
+            header: HeaderWatch::new(queue.mapping().clone()),
             kernel,
-            handle,
+            datagram_qps: DatagramQps::default(),
+            shards: Mutex::new(Shards::new(spec)),
+        })?;
+        let ring = Self {
+            queue: Resizable::new(queue),
+            is_plain: true,
+            shared: shared.clone(),
+            large_cqs,
         };
-        (
-            Self {
-                queue: Resizable::new(queue),
-                kernel,
-                handle,
-            },
-            watch,
-        )
+        Ok((ring, shared))
+    }
+
+    /// Returns the capacity to report, for a CQ whose ring in the kernel is large enough or is the
+    /// largest there is.
+    pub fn set_capacity(&mut self, entries: u32) -> Result<u32> {
+        let capacity = (entries + 1).next_power_of_two() - 1;
+        if capacity > KERNEL_MAX_CQE {
+            self.is_plain = false;
+            let ring = self.queue.last_mapped();
+            LargeCqs::add(&self.large_cqs, &self.shared, ring, capacity)?;
+        }
+        Ok(capacity)
+    }
+
+    /// Finishes a resize, if that is still to do. True if the CQ is a large one.
+    #[cold]
+    fn recover(&mut self) -> Result<bool> {
+        if locked(&self.shared.shards).is_large() {
+            return Ok(true);
+        }
+        self.shared
+            .header
+            .replace(self.queue.recover()?.mapping())?;
+        self.shared.header.set_trusted(true);
+        self.is_plain = true;
+        Ok(false)
+    }
+
+    fn len(&mut self) -> Result<usize> {
+        Ok(match self.recover()? {
+            true => locked(&self.shared.shards).len(),
+            false => self.queue.last_mapped().len() as usize,
+        })
     }
 }
 
 impl CompletionRing for Completions {
-    const TAKES_WITHOUT_CALLS: bool = true;
-
-    #[inline(always)]
-    fn take(&mut self, limit: usize, mut sink: impl FnMut(usize, Completion)) -> Result<usize> {
-        let queue = self.queue.last_mapped();
-        let (producer, consumer) = queue.incoming();
-        let first = consumer.get();
-        let count = limit.min(queue.distance(first, producer.get()) as usize);
-        for position in 0..count {
-            sink(
-                position,
-                read(queue.slot(first.wrapping_add(position as u32))),
-            );
+    fn take(&mut self, limit: usize, sink: impl FnMut(Completion)) -> Result<()> {
+        if self.is_plain || !self.recover()? {
+            self.shared.take_from(self.queue.last_mapped(), limit, sink);
+        } else {
+            locked(&self.shared.shards).take(&self.shared, limit, sink)?;
         }
-        consumer.advance(queue.wrap(first.wrapping_add(count as u32)));
-        Ok(count)
+        Ok(())
     }
 
-    fn window(&self) -> CompletionWindow {
-        CompletionWindow::over(self.queue.last_mapped().slots())
-    }
-
-    #[inline(always)]
-    fn open<'a>(&self, window: &'a CompletionWindow) -> Option<CompletionSlot<'a>> {
-        let queue = self.queue.last_mapped();
-        let (producer, consumer) = queue.incoming();
-        let first = consumer.get();
-        window.open(queue.slots(), first, queue.distance(first, producer.get()))
-    }
-
-    #[inline(always)]
-    fn release(&mut self, last: u32) {
-        let queue = self.queue.last_mapped();
-        queue.incoming().1.advance(queue.wrap(last.wrapping_add(1)));
-    }
-
-    #[inline(always)]
-    fn verbs_flags(flags: u32) -> u32 {
-        let invalidate = (flags & WC_WITH_INVALIDATE) * (IBV_WC_WITH_INV / WC_WITH_INVALIDATE);
-        flags & (IBV_WC_GRH | IBV_WC_WITH_IMM) | invalidate
-    }
-
-    #[inline(always)]
-    fn recover(&mut self) -> Result<()> {
-        self.queue.recover().map(drop)
+    fn is_full(&self) -> bool {
+        self.queue.last_mapped().is_full() || locked(&self.shared.shards).is_full()
     }
 
     fn purge(&mut self, qp_num: u32) {
-        let Ok(queue) = self.queue.recover() else {
-            return;
-        };
-        let (producer, consumer) = queue.incoming();
-        let first = consumer.get();
-        let dropped = crate::ring::compact(
-            queue.distance(first, producer.get()),
-            |position| queue.slot(first.wrapping_add(position)),
-            |entry| entry.read::<0, Completion>().qp_num != qp_num,
+        match self.recover() {
+            Ok(true) => locked(&self.shared.shards).purge(qp_num),
+            Ok(false) => purge(self.queue.last_mapped(), qp_num),
+            Err(_) => {}
+        }
+    }
+
+    /// The kernel's ring only ever grows, which bounds the addresses that `header` has to keep.
+    fn resize(&mut self, handle: u32, entries: u32) -> Result<u32> {
+        let held = self.len()?;
+        require!(
+            held <= entries as usize,
+            EINVAL,
+            "the CQ holds {held} completions, more than {entries}; poll them first"
         );
-        consumer.advance(queue.wrap(first.wrapping_add(dropped)));
-    }
-
-    fn resize(&mut self, entries: u32) -> Result<u32> {
-        let (kernel, handle) = (self.kernel, self.handle);
-        self.queue
-            .resize(kernel, entries, |entries| kernel.resize_cq(handle, entries))
-    }
-}
-
-/// Leaves out the last word, whose fields are for InfiniBand and which rxe keeps at zero.
-#[inline(always)]
-fn read(entry: CompletionSlot<'_>) -> Completion {
-    let wr_id = entry.read::<0, _>();
-    let [
-        status,
-        opcode,
-        vendor_err,
-        byte_len,
-        imm_data,
-        qp_num,
-        src_qp,
-        flags,
-    ] = entry.read::<{ offset_of!(Completion, status) }, [u32; 8]>();
-    let wc_flags = Completions::verbs_flags(flags);
-    Completion {
-        wr_id,
-        status,
-        opcode,
-        vendor_err,
-        byte_len,
-        imm_data,
-        qp_num,
-        src_qp,
-        wc_flags,
-        ..Default::default()
+        let (kernel, in_kernel) = (self.shared.kernel, entries.min(KERNEL_MAX_CQE));
+        if in_kernel > self.queue.last_mapped().capacity() {
+            self.is_plain = false;
+            self.shared.header.set_trusted(false);
+            let replace = |entries| kernel.resize_cq(handle, entries);
+            let resized = self.queue.resize(kernel, in_kernel, replace);
+            resized.and(self.recover())?;
+        }
+        self.set_capacity(entries)
     }
 }
 
-impl CqWatch for CompletionsWatch {
-    #[inline(always)]
+impl Drop for Completions {
+    fn drop(&mut self) {
+        self.large_cqs.remove(&self.shared);
+    }
+}
+
+impl SharedCq {
+    /// Removes up to `limit` CQEs from one of the kernel's rings.
+    #[inline]
+    pub fn take_from(
+        &self,
+        queue: &CompletionQueue,
+        limit: usize,
+        mut sink: impl FnMut(Completion),
+    ) {
+        let (producer, consumer) = queue.incoming();
+        let (first, slots) = (consumer.get(), queue.slots());
+        let count = limit.min(queue.distance(first, producer.get()) as usize) as u32;
+        for position in 0..count {
+            sink(self.translate(slots.slot(first.wrapping_add(position)).read::<0, _>()));
+        }
+        consumer.advance(queue.wrap(first.wrapping_add(count)));
+    }
+
+    /// The kernel gives its own flags, with `GRH` on every receive, and a source only on datagrams.
+    #[inline]
+    fn translate(&self, cqe: Completion) -> Completion {
+        let invalidate =
+            (cqe.wc_flags & WC_WITH_INVALIDATE) * (IBV_WC_WITH_INV / WC_WITH_INVALIDATE);
+        let (grh, sl) = match cqe.src_qp {
+            0 => (0, 0),
+            _ => (
+                IBV_WC_GRH,
+                self.datagram_qps.packet_type(cqe.qp_num, cqe.wr_id),
+            ),
+        };
+        Completion {
+            wc_flags: cqe.wc_flags & IBV_WC_WITH_IMM | invalidate | grh,
+            sl,
+            pkey_index: 0,
+            slid: 0,
+            dlid_path_bits: 0,
+            padding: [0; 2],
+            ..cqe
+        }
+    }
+}
+
+/// Drops one QP's CQEs from one of the kernel's rings.
+pub fn purge(queue: &CompletionQueue, qp_num: u32) {
+    let (producer, consumer) = queue.incoming();
+    let first = consumer.get();
+    let dropped = compact(
+        queue.distance(first, producer.get()),
+        |position| queue.slot(first.wrapping_add(position)),
+        |cqe| cqe.read::<0, Completion>().qp_num != qp_num,
+    );
+    consumer.advance(queue.wrap(first.wrapping_add(dropped)));
+}
+
+impl CqWatch for Arc<SharedCq> {
     fn is_empty(&self) -> bool {
-        self.queue.is_empty()
+        self.header
+            .are_equal::<{ queue::PRODUCER }, { queue::CONSUMER }>()
     }
 
-    fn arm(&self, solicited_only: bool) -> Result<()> {
-        self.kernel.arm_cq(self.handle, solicited_only)
+    fn arm(&self, handle: u32, solicited_only: bool) -> Result<()> {
+        self.kernel.arm_cq(handle, solicited_only)?;
+        locked(&self.shards).arm_hidden(self.kernel, solicited_only)
+    }
+
+    fn destroy_hidden(&self) -> Result<[u32; 2]> {
+        locked(&self.shards).destroy_hidden(self.kernel)
     }
 }

@@ -1,8 +1,11 @@
 //! The driver for Soft-RoCE: the rings of `rdma_rxe`, and its driver data.
 
 mod address;
+mod attachment;
 mod completion;
+mod datagram;
 mod doorbell;
+mod large;
 mod queue;
 mod receive;
 mod send;
@@ -12,9 +15,13 @@ mod watch;
 
 use std::ffi::CStr;
 
-use self::completion::{Completions, CompletionsWatch};
+use triomphe::Arc;
+
+use self::attachment::Attachment;
+use self::completion::{Completions, SharedCq};
 use self::doorbell::Requester;
-use self::queue::Queue;
+use self::large::LargeCqs;
+use self::queue::{Queue, SharedQueue};
 use self::receive::Receives;
 use self::send::Sends;
 use self::watch::Watch;
@@ -26,9 +33,13 @@ use crate::error::Result;
 use crate::kernel::{self, CqSpec, Kernel, QpSpec, SrqSpec};
 use crate::request::Opcodes;
 
+/// The most entries that one CQ of the kernel holds.
+const KERNEL_MAX_CQE: u32 = (1 << 15) - 1;
+
 pub struct Rxe {
     kernel: Kernel,
     requester: Requester,
+    large_cqs: Arc<LargeCqs>,
 }
 
 impl Driver for Rxe {
@@ -41,16 +52,17 @@ impl Driver for Rxe {
     type UnusedData = ();
 
     type Completions = Completions;
-    type CqWatch = CompletionsWatch;
+    type CqWatch = Arc<SharedCq>;
     type Sends = Sends;
     type Receives = Receives;
     type QpWatch = Watch;
-    type SrqWatch = ();
+    type SrqWatch = SharedQueue<{ rxe::receive::DATA }>;
 
     fn open(kernel: Kernel) -> Result<Self> {
         Ok(Self {
             kernel,
             requester: Requester::of(kernel::release()),
+            large_cqs: Arc::try_new(LargeCqs::default())?,
         })
     }
 
@@ -93,29 +105,42 @@ impl Driver for Rxe {
     }
 
     fn create_cq(&self, spec: &CqSpec) -> Result<NewCq<Self>> {
-        let (cq, info) = self.kernel.create_cq::<MapInfo>(spec)?;
+        let entries = spec.entries.min(KERNEL_MAX_CQE);
+        let (cq, info) = self
+            .kernel
+            .create_cq::<MapInfo>(&CqSpec { entries, ..*spec })?;
         let queue = Queue::map(self.kernel, info)?;
-        let (handle, capacity) = (cq.keep(), queue.capacity());
-        let (ring, watch) = Completions::new(self.kernel, handle, queue);
+        let (mut ring, watch) = Completions::new(self.kernel, spec, queue, self.large_cqs.clone())?;
+        let capacity = ring.set_capacity(spec.entries)?;
         Ok(NewCq {
-            handle,
+            handle: cq.keep(),
             capacity,
             ring,
             watch,
         })
     }
 
-    fn create_qp(&self, spec: &QpSpec, _: Attached<'_, Self>) -> Result<NewQp<Self>> {
+    fn create_qp(&self, spec: &QpSpec, attached: Attached<'_, Self>) -> Result<NewQp<Self>> {
+        let spec = &mut spec.clone();
+        let mut attachment = Attachment::new(&self.large_cqs, spec, &attached)?;
         let (qp, qp_num, mut cap, [rq, sq]) = self.kernel.create_qp::<[MapInfo; 2]>(spec)?;
         let [rq, sq] = [rq, sq].map(|info| (info.offset, info.size as usize));
         let (sends, receives) = self.kernel.map_qp(sq, spec.srq.is_none().then_some(rq))?;
-        let (sends, receives) = (Queue::new(sends)?, receives.map(Queue::new).transpose()?);
+        let sends = Queue::new(sends)?.completing_on(&self.large_cqs);
+        let receives = receives.map(Queue::new).transpose()?;
+        let receives = receives.map(|queue| queue.completing_on(&self.large_cqs));
         // Linux 6.1 rounds the depths up without saying so.
         cap.max_send_wr = sends.capacity();
         cap.max_recv_wr = receives.as_ref().map_or(0, Queue::capacity);
         sends.check_room(cap.max_inline_data.max(cap.max_send_sge.saturating_mul(16)))?;
         if let Some(receives) = &receives {
             receives.check_room(cap.max_recv_sge.saturating_mul(16))?;
+        }
+        if spec.qp_type == IBV_QPT_UD {
+            let own = receives.as_ref().map(Queue::share).transpose()?;
+            if let Some(receives) = own.or_else(|| attached.srq.cloned()) {
+                attachment.receive_datagrams(qp_num, receives)?;
+            }
         }
         let handle = qp.keep();
         let watch = Watch::new(
@@ -124,6 +149,7 @@ impl Driver for Rxe {
             self.requester,
             sends.clone(),
             receives.clone(),
+            attachment,
         );
         let (sends, receives) = (
             Sends::new(sends, self.requester),
@@ -141,14 +167,15 @@ impl Driver for Rxe {
 
     fn create_srq(&self, spec: &SrqSpec) -> Result<NewSrq<Self>> {
         let (srq, max_sge, response) = self.kernel.create_srq::<SrqResponse>(spec)?;
-        let queue = Queue::map(self.kernel, response.mi)?;
+        let queue = Queue::map(self.kernel, response.mi)?.completing_on(&self.large_cqs);
         queue.check_room(max_sge.saturating_mul(16))?;
+        let watch = queue.share()?;
         Ok(NewSrq {
             handle: srq.keep(),
             capacity: queue.capacity(),
             max_sge,
-            ring: Receives::new(queue),
-            watch: (),
+            ring: Receives::new(queue).shared_as(watch.clone()),
+            watch,
         })
     }
 }

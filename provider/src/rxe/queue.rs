@@ -1,16 +1,27 @@
 //! The ring that `rdma_rxe` uses for every queue: a header with two indices, then the entries.
 
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 
+use triomphe::Arc;
+
+use super::large::LargeCqs;
 use crate::abi::rxe::{MapInfo, queue::*};
 use crate::error::Result;
 use crate::kernel::{self, Kernel};
 use crate::ring::order::{Ours, Theirs};
-use crate::ring::{Mapping, Slot, Slots};
+use crate::ring::{Mapping, Slot, Slots, View, locked};
 
 /// Entries have `FIXED` bytes before their data, if they have any.
 #[derive(Clone)]
-pub struct Queue<const FIXED: usize>(Slots<DATA, FIXED>);
+pub struct Queue<const FIXED: usize> {
+    slots: Slots<DATA, FIXED>,
+    /// For a work queue: the large CQs that it may complete on.
+    large_cqs: Option<Arc<LargeCqs>>,
+}
+
+/// The present ring of a queue that may be resized, for those who do not hold the queue's lock.
+pub type SharedQueue<const FIXED: usize> = Arc<Mutex<Queue<FIXED>>>;
 
 impl<const FIXED: usize> Queue<FIXED> {
     pub fn map(kernel: Kernel, info: MapInfo) -> Result<Self> {
@@ -20,33 +31,60 @@ impl<const FIXED: usize> Queue<FIXED> {
     pub fn new(mapping: Mapping<DATA>) -> Result<Self> {
         let count = mapping.header::<INDEX_MASK>().load(Relaxed).wrapping_add(1);
         let stride = 1_u32.checked_shl(mapping.header::<LOG2_ELEM_SIZE>().load(Relaxed));
-        Slots::new(mapping, count, stride.unwrap_or(0)).map(Self)
+        Ok(Self {
+            slots: Slots::new(mapping, count, stride.unwrap_or(0))?,
+            large_cqs: None,
+        })
+    }
+
+    pub fn completing_on(self, large_cqs: &Arc<LargeCqs>) -> Self {
+        Self {
+            large_cqs: Some(large_cqs.clone()),
+            ..self
+        }
+    }
+
+    pub fn share(&self) -> Result<SharedQueue<FIXED>> {
+        Ok(Arc::try_new(Mutex::new(self.clone()))?)
+    }
+
+    pub fn mapping(&self) -> &Mapping<DATA> {
+        &self.slots.mapping
+    }
+
+    /// Called before the WQE at `index` is written.
+    #[inline]
+    pub fn before_posting(&self, index: u32) {
+        if self.wrap(index) == 0
+            && let Some(large_cqs) = &self.large_cqs
+        {
+            large_cqs.make_room();
+        }
     }
 
     /// Makes sure that the limits the kernel reported fit the entries it made.
     pub fn check_room(&self, data: u32) -> Result<()> {
         require!(
-            FIXED + data as usize <= self.0.stride(),
+            FIXED + data as usize <= self.slots.stride(),
             EPROTO,
             "the kernel's entries are too small"
         );
         Ok(())
     }
 
-    #[inline(always)]
-    pub fn slots(&self) -> &Slots<DATA, FIXED> {
-        &self.0
+    pub fn slots(&self) -> View<'_, FIXED> {
+        self.slots.view()
     }
 
     /// One slot stays unused, so that a full ring differs from an empty one.
     #[inline(always)]
     pub fn capacity(&self) -> u32 {
-        self.0.mask()
+        self.slots.mask()
     }
 
     #[inline(always)]
     pub fn wrap(&self, index: u32) -> u32 {
-        index & self.0.mask()
+        index & self.slots.mask()
     }
 
     #[inline(always)]
@@ -56,15 +94,15 @@ impl<const FIXED: usize> Queue<FIXED> {
 
     #[inline(always)]
     pub fn slot(&self, index: u32) -> Slot<'_, FIXED> {
-        self.0.slot(index)
+        self.slots.slot(index)
     }
 
     /// The producer and consumer indices of a ring that we fill.
     #[inline(always)]
     pub fn outgoing(&self) -> (Ours<'_>, Theirs<'_>) {
         (
-            Ours(self.0.mapping.header::<PRODUCER>()),
-            Theirs(self.0.mapping.header::<CONSUMER>()),
+            Ours(self.slots.mapping.header::<PRODUCER>()),
+            Theirs(self.slots.mapping.header::<CONSUMER>()),
         )
     }
 
@@ -72,8 +110,8 @@ impl<const FIXED: usize> Queue<FIXED> {
     #[inline(always)]
     pub fn incoming(&self) -> (Theirs<'_>, Ours<'_>) {
         (
-            Theirs(self.0.mapping.header::<PRODUCER>()),
-            Ours(self.0.mapping.header::<CONSUMER>()),
+            Theirs(self.slots.mapping.header::<PRODUCER>()),
+            Ours(self.slots.mapping.header::<CONSUMER>()),
         )
     }
 
@@ -82,6 +120,15 @@ impl<const FIXED: usize> Queue<FIXED> {
         let (producer, consumer) = self.incoming();
         producer.get() == consumer.get()
     }
+
+    pub fn len(&self) -> u32 {
+        let (producer, consumer) = self.incoming();
+        self.distance(consumer.get(), producer.get())
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.len() == self.capacity()
+    }
 }
 
 /// A ring that the kernel can replace with one of another size, moving the entries over.
@@ -89,6 +136,7 @@ pub struct Resizable<const FIXED: usize> {
     queue: Queue<FIXED>,
     /// The kernel's present ring, while every attempt to map it has failed.
     unmapped: Option<(Kernel, MapInfo)>,
+    shared: Option<SharedQueue<FIXED>>,
 }
 
 impl<const FIXED: usize> Resizable<FIXED> {
@@ -96,6 +144,15 @@ impl<const FIXED: usize> Resizable<FIXED> {
         Self {
             queue,
             unmapped: None,
+            shared: None,
+        }
+    }
+
+    /// Keeps `shared` up to date.
+    pub fn shared_as(self, shared: SharedQueue<FIXED>) -> Self {
+        Self {
+            shared: Some(shared),
+            ..self
         }
     }
 
@@ -124,7 +181,11 @@ impl<const FIXED: usize> Resizable<FIXED> {
     #[inline(never)]
     fn map_replacement(&mut self) -> Result<()> {
         if let Some((kernel, info)) = self.unmapped {
-            *self = Self::new(Queue::map(kernel, info)?);
+            self.queue.slots = Queue::map(kernel, info)?.slots;
+            self.unmapped = None;
+            if let Some(shared) = &self.shared {
+                *locked(shared) = self.queue.clone();
+            }
         }
         Ok(())
     }
@@ -138,7 +199,9 @@ impl<const FIXED: usize> Resizable<FIXED> {
     ) -> Result<u32> {
         let capacity = self.recover()?.capacity();
         // The kernel switches rings before we can map the new one, so look before leaping.
-        kernel::can_map(DATA + (entries as usize + 1).next_power_of_two() * self.queue.0.stride())?;
+        kernel::can_map(
+            DATA + (entries as usize + 1).next_power_of_two() * self.queue.slots.stride(),
+        )?;
         self.unmapped = Some((kernel, replace(entries)?));
         if let Err(error) = self.map_replacement() {
             // Go back to the old size. The entries are safe in the kernel's ring either way, and
@@ -148,6 +211,9 @@ impl<const FIXED: usize> Resizable<FIXED> {
             }
             let _ = self.map_replacement();
             return Err(error);
+        }
+        if let Some(large_cqs) = &self.queue.large_cqs {
+            LargeCqs::start_thread_if_overloaded(large_cqs)?;
         }
         Ok(self.queue.capacity())
     }

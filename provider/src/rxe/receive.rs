@@ -1,6 +1,6 @@
 //! Writes receive entries, for a QP's own queue and for an SRQ.
 
-use super::queue::{Queue, Resizable};
+use super::queue::{Queue, Resizable, SharedQueue};
 use crate::abi::rxe::{MapInfo, Transfer, receive::*};
 use crate::abi::sys::{IBV_SRQ_MAX_WR, ib_uverbs_modify_srq};
 use crate::abi::verbs::Sge;
@@ -16,6 +16,10 @@ pub struct Receives(Resizable<DATA>);
 impl Receives {
     pub fn new(queue: ReceiveQueue) -> Self {
         Self(Resizable::new(queue))
+    }
+
+    pub fn shared_as(self, shared: SharedQueue<DATA>) -> Self {
+        Self(self.0.shared_as(shared))
     }
 }
 
@@ -45,6 +49,7 @@ impl ReceiveRing for Receives {
         if waiting == capacity {
             return Err(Errno::ENOMEM.into());
         }
+        queue.before_posting(index);
         write_entry(queue.slot(index), wr_id, sges, length);
         producer.advance(next);
         Ok(waiting == 0)

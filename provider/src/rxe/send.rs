@@ -57,6 +57,7 @@ impl SendRing for Sends {
             ENOMEM,
             "the send queue is full: max_send_wr is {capacity}; wait for completions"
         );
+        self.queue.before_posting(self.next);
         let entry = self.entry();
         let Request {
             wr_id,

@@ -16,6 +16,7 @@ use crate::abi::sys::*;
 use crate::abi::verbs::{Completion, Sge};
 use crate::driver::{CompletionRing, CqWatch, Published, ReceiveRing, SendRing};
 use crate::error::Errno;
+use crate::kernel::CqSpec;
 use crate::testing::{FakeDevice, request, seeded};
 
 const LOG2_STRIDE: u32 = 9;
@@ -63,6 +64,16 @@ fn produce(queue: &Queue<48>, completion: Completion) -> bool {
         producer.advance(queue.wrap(producer.get() + 1));
     }
     room
+}
+
+fn completions(device: &FakeDevice, queue: &Queue<48>) -> (Completions, impl CqWatch + use<>) {
+    Completions::new(
+        device.kernel(),
+        &CqSpec::default(),
+        queue.clone(),
+        Default::default(),
+    )
+    .unwrap()
 }
 
 fn shape() -> impl Strategy<Value = (u32, u32)> {
@@ -139,7 +150,7 @@ proptest! {
         prop_assert_eq!(&entry.read::<{ rxe::send::DATA }, [u8; 128]>()[..expected.len()], &expected[..]);
     }
 
-    /// Each step adds a completion of one of three QPs, polls, reads in place, or purges a QP.
+    /// Each step adds a completion of one of three QPs, polls, or purges a QP.
     #[test]
     fn completions_keep_their_order_through_purges(
         (slots, start) in shape(),
@@ -147,8 +158,7 @@ proptest! {
     ) {
         let device = FakeDevice::new();
         let queue = new_queue(&device, slots, start);
-        let ((mut ring, watch), mut model) = (Completions::new(device.kernel(), 0, queue.clone()), VecDeque::new());
-        let window = ring.window();
+        let ((mut ring, watch), mut model) = (completions(&device, &queue), VecDeque::new());
         for (wr_id, (action, number)) in (0..).zip(steps) {
             let completion = Completion { wr_id, qp_num: number, ..Default::default() };
             if action == 0 {
@@ -156,17 +166,8 @@ proptest! {
                 model.retain(|kept: &Completion| kept.qp_num != number);
             } else if action == 1 {
                 let mut taken = Vec::new();
-                ring.take(number as usize, |_, completion| taken.push(completion)).unwrap();
+                ring.take(number as usize, |completion| taken.push(completion)).unwrap();
                 prop_assert_eq!(taken, model.drain(..model.len().min(number as usize)).collect::<Vec<_>>());
-            } else if action == 2 {
-                let mut entry = ring.open(&window);
-                prop_assert_eq!(entry.is_some(), !model.is_empty());
-                for position in 0..=number {
-                    let Some(current) = entry else { break };
-                    prop_assert_eq!(Some(current.read::<0, Completion>()), model.pop_front());
-                    entry = (position < number).then(|| window.step()).flatten();
-                }
-                window.close().into_iter().for_each(|last| ring.release(last));
             } else if produce(&queue, completion) {
                 model.push_back(completion);
             }
@@ -248,11 +249,11 @@ fn a_send_with_invalidate_gets_the_flag_that_libibverbs_defines() {
         },
     );
     let mut flags = 0;
-    Completions::new(device.kernel(), 0, queue)
+    completions(&device, &queue)
         .0
-        .take(1, |_, completion| flags = completion.wc_flags)
+        .take(1, |completion| flags = completion.wc_flags)
         .unwrap();
-    assert_eq!(flags, IBV_WC_GRH | IBV_WC_WITH_INV);
+    assert_eq!(flags, IBV_WC_WITH_INV);
 }
 
 #[test]

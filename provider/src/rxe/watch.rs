@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use super::attachment::Attachment;
 use super::doorbell::Requester;
 use super::receive::ReceiveQueue;
 use super::send::SendQueue;
@@ -17,6 +18,7 @@ pub struct Watch {
     sends: SendQueue,
     receives: Option<ReceiveQueue>,
     doorbell_owed: AtomicBool,
+    attachment: Attachment,
 }
 
 impl Watch {
@@ -26,6 +28,7 @@ impl Watch {
         requester: Requester,
         sends: SendQueue,
         receives: Option<ReceiveQueue>,
+        attachment: Attachment,
     ) -> Self {
         Self {
             kernel,
@@ -34,7 +37,12 @@ impl Watch {
             sends,
             receives,
             doorbell_owed: AtomicBool::new(false),
+            attachment,
         }
+    }
+
+    fn is_idle(&self) -> bool {
+        self.sends.is_empty() && self.receives.as_ref().is_none_or(ReceiveQueue::is_empty)
     }
 
     /// A published entry cannot be taken back, so the post stands unless the device is gone.
@@ -65,7 +73,7 @@ impl QpWatch for Watch {
     }
 
     fn flush(&self, failure_seen: bool) -> Result<bool> {
-        if self.sends.is_empty() && self.receives.as_ref().is_none_or(ReceiveQueue::is_empty) {
+        if self.is_idle() {
             return Ok(failure_seen);
         }
         if self.kernel.qp_state(self.handle)? == IBV_QPS_ERR {
@@ -89,6 +97,10 @@ impl QpWatch for Watch {
             // ring, so the wiped entries would run later; and a worker that is still flushing can
             // put the QP back in ERR. The first reset stops the worker, and the second one holds.
             Some(IBV_QPS_RESET) => self.kernel.move_qp(self.handle, IBV_QPS_RESET),
+            Some(IBV_QPS_ERR) => {
+                self.attachment.large_cqs.make_room_until(|| self.is_idle());
+                Ok(())
+            }
             _ => Ok(()),
         }
     }

@@ -73,8 +73,7 @@ impl SharedCq {
 pub struct Completions(pub Arc<SharedCq>);
 
 impl CompletionRing for Completions {
-    #[inline(always)]
-    fn take(&mut self, limit: usize, mut sink: impl FnMut(usize, Completion)) -> Result<usize> {
+    fn take(&mut self, limit: usize, mut sink: impl FnMut(Completion)) -> Result<()> {
         let (cq, slots) = (&*self.0, self.0.slots.view());
         let (mut cursor, mut count) = (cq.cursor.load(Relaxed), 0);
         while count < limit {
@@ -83,7 +82,7 @@ impl CompletionRing for Completions {
             let completion = consume(entry, control);
             cursor = cursor.wrapping_add(1);
             if u32::from(control.status) != SIW_WC_WR_FLUSH_ERR || completion.wr_id != WAKE_UP_ID {
-                sink(count, completion);
+                sink(completion);
                 count += 1;
             }
         }
@@ -92,20 +91,15 @@ impl CompletionRing for Completions {
             && cq.has_flushed.load(Relaxed)
             && let Some(completion) = cq.next_flushed(cursor)
         {
-            sink(count, completion);
+            sink(completion);
             count += 1;
         }
-        Ok(count)
+        Ok(())
     }
 
-    #[inline(always)]
-    fn try_take_one(&mut self) -> Option<Completion> {
-        let cursor = self.0.cursor.load(Relaxed);
-        let entry = self.0.slots.slot(cursor);
-        let control = filled(entry).filter(|it| u32::from(it.status) == SIW_WC_SUCCESS)?;
-        let completion = consume(entry, control);
-        self.0.cursor.store(cursor.wrapping_add(1), Relaxed);
-        Some(completion)
+    fn is_full(&self) -> bool {
+        self.0
+            .is_filled(self.0.cursor.load(Relaxed).wrapping_sub(1))
     }
 
     fn purge(&mut self, qp_num: u32) {
@@ -125,7 +119,7 @@ impl CompletionRing for Completions {
         locked(&cq.flushed).retain(|completion| completion.qp_num != qp_num);
     }
 
-    fn resize(&mut self, _: u32) -> Result<u32> {
+    fn resize(&mut self, _: u32, _: u32) -> Result<u32> {
         Err(error!(EOPNOTSUPP, "siw cannot resize a CQ"))
     }
 }
@@ -185,19 +179,16 @@ impl CqWatch for Arc<SharedCq> {
         !self.is_filled(self.cursor.load(Relaxed)) && !self.has_flushed.load(Relaxed)
     }
 
-    fn arm(&self, solicited_only: bool) -> Result<()> {
-        let next = if solicited_only {
-            info!(
-                "the kernel's siw raises no event for a solicited receive; arm for every completion"
-            );
-            0
-        } else {
-            SIW_NOTIFY_NEXT_COMPLETION
-        };
-        // Added to what is there: a narrower request must not cancel a wider one.
+    /// Armed for solicited completions only, the kernel raises no event even for an error, and
+    /// none for a solicited receive. Extra events are allowed.
+    fn arm(&self, _: u32, _: bool) -> Result<()> {
         if let Some(flags) = self.notify_flags() {
-            flags.fetch_or(SIW_NOTIFY_SOLICITED | next, SeqCst);
+            flags.store(SIW_NOTIFY_SOLICITED | SIW_NOTIFY_NEXT_COMPLETION, SeqCst);
         }
         Ok(())
+    }
+
+    fn destroy_hidden(&self) -> Result<[u32; 2]> {
+        Ok([0; 2])
     }
 }

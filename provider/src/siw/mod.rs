@@ -24,6 +24,9 @@ use crate::error::Result;
 use crate::kernel::{CqSpec, Kernel, QpSpec, SrqSpec};
 use crate::request::Opcodes;
 
+/// The most that the kernel accepts. It rounds that up to more than `MAX_CQE`.
+const KERNEL_MAX_CQE: u32 = 3_276_800;
+
 pub struct Siw {
     kernel: Kernel,
 }
@@ -59,7 +62,10 @@ impl Driver for Siw {
     }
 
     fn create_cq(&self, spec: &CqSpec) -> Result<NewCq<Self>> {
-        let (cq, response) = self.kernel.create_cq::<CqResponse>(spec)?;
+        let entries = spec.entries.min(KERNEL_MAX_CQE);
+        let (cq, response) = self
+            .kernel
+            .create_cq::<CqResponse>(&CqSpec { entries, ..*spec })?;
         let watch = Arc::try_new(SharedCq::map(self.kernel, &response)?)?;
         Ok(NewCq {
             handle: cq.keep(),

@@ -37,7 +37,7 @@ fn new_cq(device: &FakeDevice, num_cqe: u32) -> Arc<SharedCq> {
 fn drain(cq: &Arc<SharedCq>, limit: usize) -> Vec<(u64, u32)> {
     let mut taken = Vec::new();
     Completions(cq.clone())
-        .take(limit, |_, completion| {
+        .take(limit, |completion| {
             taken.push((completion.wr_id, completion.qp_num))
         })
         .unwrap();

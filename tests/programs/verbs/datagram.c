@@ -1,20 +1,91 @@
 /* Address handles and multicast. */
 #include "harness/work.h"
 
-CASE(reply_to_the_sender, .on = RXE, .with = UD, .vary = EX)
+#include <sys/mman.h>
+
+/* What mlx5 gives in `sl`, and UCX reads there. */
+enum packet_type { IPV6 = 1, IPV4 = 2 };
+
+static void send_by(enum packet_type type, struct side *a)
+{
+	struct ibv_ah_attr address = own_address(a->context);
+	if (type == IPV6) {
+		address.grh.sgid_index = 0;
+		OK(ibv_query_gid(a->context, 1, 0, &address.grh.dgid));
+	}
+	a->ah = MADE(ibv_create_ah(a->pd, &address));
+	POST(a, IBV_WR_SEND, 1, 0, 8);
+	SENT(a, 1);
+}
+
+static enum packet_type mixed(int i)
+{
+	return i % 3 ? IPV4 : IPV6;
+}
+
+/* Several laps of the ring, with the same wr_id throughout and then with a new one each time. */
+CASE(packet_type, .on = RXE, .with = UD, .vary = EX | SRQ)
+{
+	PAIR(.depth = 7);
+	for (int round = 0; round < 6; round++) {
+		int step = round / 3;
+		for (int i = 0; i < 7; i++) {
+			struct ibv_sge parts[] = { SGE(b, 5000, 0), SGE(b, 100 * i, 10),
+						   SGE(b, 1000 + 100 * i, 90) };
+			OK(receive_list(b, step * i, parts, LENGTH(parts)));
+			send_by(mixed(round + i), a);
+		}
+		for (int i = 0; i < 7; i++) {
+			note("round %d, datagram %d", round, i);
+			struct ibv_wc wc = RECEIVED(b, step * i);
+			EQUAL(wc.sl, mixed(round + i));
+			EQUAL(wc.wc_flags, IBV_WC_GRH);
+		}
+	}
+}
+
+CASE(packet_type_on_an_srq_that_others_share, .on = RXE, .with = UD | SRQ)
+{
+	PAIR();
+	struct side *c = SIDE(), *d = SIDE(.pd = b->pd, .srq = b->srq);
+	connect_sides(c, d);
+	OK(ibv_modify_srq(b->srq, &(struct ibv_srq_attr){ .max_wr = 100 }, IBV_SRQ_MAX_WR));
+	for (int id = 0; id < 12; id++) {
+		RECEIVE(b, id, 100 * id, 100);
+		send_by(mixed(id), id % 2 ? c : a);
+		usleep(5000);
+	}
+	for (int first = 1; first >= 0; first--)
+		for (int id = first; id < 12; id += 2)
+			EQUAL(RECEIVED(first ? d : b, id).sl, mixed(id));
+}
+
+CASE(polled_after_the_buffer_is_unmapped, .on = RXE, .with = UD, .kernel_path = true)
 {
 	PAIR();
 	RECEIVE(b, 2, 0, 100);
-	POST(a, IBV_WR_SEND, 1, 0, 8);
-	SENT(a, 1);
-	struct ibv_wc wc = RECEIVED(b, 2);
-	CHECK(wc.wc_flags & IBV_WC_GRH);
-	EQUAL(wc.src_qp, a->qp->qp_num);
+	send_by(IPV4, a);
+	EVENTUALLY(*(volatile uint8_t *)&b->buffer[20]);
+	OK(munmap(b->buffer, b->shape.bytes));
+	EQUAL(RECEIVED(b, 2).sl, IPV4);
+}
 
-	OK(ibv_destroy_ah(b->ah));
-	b->ah = MADE(ibv_create_ah_from_wc(b->pd, &wc, (struct ibv_grh *)b->buffer, 1));
-	CHECK(b->ah->context == b->context && b->ah->pd == b->pd);
-	EXCHANGE(b);
+/* libibverbs copies `sl` into the reply's address. */
+CASE(reply_to_the_sender, .on = RXE, .with = UD, .vary = EX)
+{
+	PAIR();
+	for (enum packet_type type = IPV6; type <= IPV4; type++) {
+		RECEIVE(b, 2, 0, 100);
+		send_by(type, a);
+		struct ibv_wc wc = RECEIVED(b, 2);
+		CHECK(wc.wc_flags & IBV_WC_GRH);
+		EQUAL(wc.src_qp, a->qp->qp_num);
+
+		OK(ibv_destroy_ah(b->ah));
+		b->ah = MADE(ibv_create_ah_from_wc(b->pd, &wc, (struct ibv_grh *)b->buffer, 1));
+		CHECK(b->ah->context == b->context && b->ah->pd == b->pd);
+		EXCHANGE(b);
+	}
 }
 
 CASE(each_request_has_its_own_destination, .on = RXE, .with = UD, .vary = EX)

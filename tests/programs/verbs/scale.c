@@ -218,11 +218,11 @@ CASE(a_thousand_qps, .on = BOTH, .slow = true)
 	check_many_qps(1000);
 }
 
-CASE(deepest_cq, .on = RXE, .vary = EX)
+CASE(deepest_cq_of_the_kernel, .on = RXE, .vary = EX)
 {
 	enum { PER_QP = 8191 };
 	struct ibv_pd *pd = MADE(ibv_alloc_pd(open_device()));
-	int depth = device_limits(pd->context).max_cqe;
+	int depth = 32767;
 	struct ibv_cq *cq = make_cq(pd->context, depth);
 	for (int id = 0; id < depth;) {
 		struct side *s = SIDE(.pd = pd, .cq = cq, .depth = PER_QP, .sge = 1, .max_inline = NONE);

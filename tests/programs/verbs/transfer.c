@@ -25,7 +25,7 @@ CASE(send_of_each_size, .on = BOTH, .vary = EX | SRQ | UC | UD)
 		EQUAL(received.opcode, IBV_WC_RECV);
 		EQUAL(received.qp_num, b->qp->qp_num);
 		EQUAL(received.byte_len, HEADER + size);
-		EQUAL(received.wc_flags & ~IBV_WC_GRH, 0);
+		EQUAL(received.wc_flags, (HEADER ? IBV_WC_GRH : 0));
 		CHECK(filled(b->buffer + 3 + HEADER, size, i));
 		CHECK(zeroed(b->buffer + 3 + HEADER + size, 100));
 	}
@@ -44,7 +44,7 @@ CASE(send_with_immediate, .on = RXE, .vary = EX | UC | UD)
 	OK(post_one(a, wr));
 	EQUAL(SENT(a, 1).opcode, IBV_WC_SEND);
 	struct ibv_wc wc = RECEIVED(b, 2);
-	EQUAL(wc.wc_flags & ~IBV_WC_GRH, IBV_WC_WITH_IMM);
+	EQUAL(wc.wc_flags, (HEADER ? IBV_WC_GRH : 0) | IBV_WC_WITH_IMM);
 	EQUAL(ntohl(wc.imm_data), 0x81020304);
 	CHECK(filled(b->buffer + HEADER, 100, 1));
 }
@@ -76,7 +76,7 @@ CASE(write_with_immediate, .on = RXE, .vary = EX | SRQ | UC)
 	struct ibv_wc wc = RECEIVED(b, 2);
 	EQUAL(wc.opcode, IBV_WC_RECV_RDMA_WITH_IMM);
 	EQUAL(wc.byte_len, 3000);
-	EQUAL(wc.wc_flags & ~IBV_WC_GRH, IBV_WC_WITH_IMM);
+	EQUAL(wc.wc_flags, (HEADER ? IBV_WC_GRH : 0) | IBV_WC_WITH_IMM);
 	EQUAL(ntohl(wc.imm_data), 77);
 	CHECK(filled(b->buffer, 3000, 1));
 }

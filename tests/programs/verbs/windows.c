@@ -129,7 +129,7 @@ static void send_with_invalidate(struct side *a, uint32_t key)
 	OK(post_one(a, wr));
 	EQUAL(SENT(a, 1).opcode, IBV_WC_SEND);
 	struct ibv_wc wc = RECEIVED(a->peer, 2);
-	EQUAL(wc.wc_flags & ~IBV_WC_GRH, IBV_WC_WITH_INV);
+	EQUAL(wc.wc_flags, IBV_WC_WITH_INV);
 	EQUAL(wc.invalidated_rkey, key);
 }
 

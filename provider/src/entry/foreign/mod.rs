@@ -143,6 +143,14 @@ pub fn failed_qp<D: Driver>(event: &ibv_async_event) -> Option<&Qp<D>> {
         .flatten()
 }
 
+/// The CQ that an asynchronous event says has overflowed.
+pub fn overflowed_cq<D: Driver>(event: &ibv_async_event) -> Option<&Cq<D>> {
+    // SAFETY: this event carries the CQ's address, which stays valid until it is acknowledged.
+    (event.event_type == IBV_EVENT_CQ_ERR)
+        .then(|| unsafe { event.element.cq.cast::<Cq<D>>().as_ref() })
+        .flatten()
+}
+
 /// An array whose length comes in another argument.
 #[repr(transparent)]
 pub struct ListArg<T>(*mut T);

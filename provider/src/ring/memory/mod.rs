@@ -4,7 +4,7 @@
 #![allow(unsafe_code)]
 
 mod pages;
-mod window;
+mod watch;
 
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
@@ -14,7 +14,7 @@ use memmap2::MmapRaw;
 use triomphe::Arc;
 
 use self::pages::Pages;
-pub use self::window::Window;
+pub use self::watch::HeaderWatch;
 use crate::abi::Plain;
 use crate::error::Result;
 
@@ -169,13 +169,6 @@ impl<'a, const MIN: usize> Slot<'a, MIN> {
         )
     }
 
-    /// The words from `OFFSET` to the end of the entry.
-    #[inline(always)]
-    pub fn words<const OFFSET: usize>(self) -> &'a [AtomicU64] {
-        const { assert!(OFFSET.is_multiple_of(WORD) && OFFSET <= MIN) };
-        &self.0[OFFSET / WORD..]
-    }
-
     #[inline(always)]
     pub fn word<const OFFSET: usize>(self) -> &'a AtomicU64 {
         const { assert!(OFFSET < MIN) };
@@ -192,18 +185,18 @@ impl<'a, const MIN: usize> Slot<'a, MIN> {
 
     #[inline(always)]
     pub fn read<const OFFSET: usize, T: Plain>(self) -> T {
-        const { assert!(OFFSET + size_of::<T>() <= MIN && size_of::<T>().is_multiple_of(WORD)) };
-        let mut value = MaybeUninit::<T>::uninit();
-        let (from, to) = (self.tail::<OFFSET>().0, value.as_mut_ptr().cast::<u64>());
-        // SAFETY: within the `MIN` bytes that `Slots::new` checked. Every word of the value is
-        // written, and any bytes are a valid `Plain` value.
-        unsafe {
-            for index in 0..size_of::<T>() / WORD {
-                to.add(index)
-                    .write_unaligned(from.add(index).read_volatile());
-            }
-            value.assume_init()
-        }
+        const { assert!(OFFSET + size_of::<T>() <= MIN) };
+        // SAFETY: within the `MIN` bytes that `Slots::new` checked.
+        unsafe { load(self.tail::<OFFSET>().0) }
+    }
+
+    /// As many items as fit from `OFFSET` to the end of the entry.
+    pub fn read_list<const OFFSET: usize, T: Plain>(self) -> impl Iterator<Item = T> {
+        let room = self.tail::<OFFSET>().1;
+        (0..room / size_of::<T>()).map(move |index| {
+            // SAFETY: no more items are read than fit.
+            unsafe { load(self.tail::<OFFSET>().0.byte_add(index * size_of::<T>())) }
+        })
     }
 
     /// Writes as many items as fit. Callers check the count against the queue's limits.
@@ -241,6 +234,24 @@ impl<'a, const MIN: usize> Slot<'a, MIN> {
         for (to, from) in self.0.iter().zip(other.0) {
             to.store(from.load(Relaxed), Relaxed);
         }
+    }
+}
+
+/// # Safety
+///
+/// `from` is aligned, and has the bytes of a `T` that may be read.
+#[inline(always)]
+unsafe fn load<T: Plain>(from: *const u64) -> T {
+    const { assert!(size_of::<T>().is_multiple_of(WORD)) };
+    let mut value = MaybeUninit::<T>::uninit();
+    let to = value.as_mut_ptr().cast::<u64>();
+    // SAFETY: every word of the value is written, and any bytes are a valid `Plain` value.
+    unsafe {
+        for index in 0..size_of::<T>() / WORD {
+            to.add(index)
+                .write_unaligned(from.add(index).read_volatile());
+        }
+        value.assume_init()
     }
 }
 

@@ -1,0 +1,91 @@
+//! The packet type of a received datagram.
+//!
+//! RoCE has no service levels, and mlx5 gives the packet's type in `sl` instead. UCX relies on that
+//! to find the destination address in the routing header. rxe's CQE does not have the type, so it
+//! is read from the header itself, which the kernel put at the start of the receive's buffer.
+
+use std::sync::Mutex;
+
+use rustc_hash::FxHashMap;
+
+use super::queue::SharedQueue;
+use super::receive::ReceiveQueue;
+use crate::abi::rxe::{Transfer, receive::*};
+use crate::abi::verbs::Sge;
+use crate::error::Result;
+use crate::kernel;
+use crate::ring::{Slot, locked};
+
+const PACKET_TYPE_IPV6: u8 = 1;
+const PACKET_TYPE_IPV4: u8 = 2;
+
+/// The UD QPs whose receives complete on one CQ, by number.
+#[derive(Default)]
+pub struct DatagramQps(Mutex<FxHashMap<u32, DatagramQp>>);
+
+struct DatagramQp {
+    /// Tells it from a later QP that has the same number.
+    id: u64,
+    receives: SharedQueue<DATA>,
+    /// The index after the WQE that completed last.
+    next: u32,
+    last_type: u8,
+}
+
+impl DatagramQps {
+    pub fn add(&self, qp_num: u32, id: u64, receives: SharedQueue<DATA>) -> Result<()> {
+        let mut qps = locked(&self.0);
+        qps.try_reserve(1)?;
+        let qp = DatagramQp {
+            id,
+            receives,
+            next: 0,
+            last_type: PACKET_TYPE_IPV4,
+        };
+        qps.insert(qp_num, qp);
+        Ok(())
+    }
+
+    pub fn remove(&self, qp_num: u32, id: u64) {
+        let mut qps = locked(&self.0);
+        if qps.get(&qp_num).is_some_and(|qp| qp.id == id) {
+            qps.remove(&qp_num);
+        }
+    }
+
+    /// If the buffer is gone, or the WQE was overwritten, the type of the datagram before stands in.
+    #[cold]
+    pub fn packet_type(&self, qp_num: u32, wr_id: u64) -> u8 {
+        let mut qps = locked(&self.0);
+        let Some(qp) = qps.get_mut(&qp_num) else {
+            return PACKET_TYPE_IPV4;
+        };
+        if let Some((index, sge)) = find_buffer(&locked(&qp.receives), qp.next, wr_id) {
+            qp.next = index.wrapping_add(1);
+            // An IPv4 header lies at the end of the 40 bytes, behind zeros.
+            let mut version = [0];
+            if kernel::read_own_memory(sge.addr, &mut version).is_ok() {
+                qp.last_type = match version[0] >> 4 {
+                    6 => PACKET_TYPE_IPV6,
+                    _ => PACKET_TYPE_IPV4,
+                };
+            }
+        }
+        qp.last_type
+    }
+}
+
+/// A WQE stays in the ring until a later one overwrites it. The one wanted is at `from`, unless
+/// other QPs share the ring.
+fn find_buffer(queue: &ReceiveQueue, from: u32, wr_id: u64) -> Option<(u32, Sge)> {
+    (0..=queue.capacity())
+        .map(|ahead| from.wrapping_add(ahead))
+        .filter(|&index| queue.slot(index).read::<0, u64>() == wr_id)
+        .find_map(|index| Some((index, first_buffer(queue.slot(index))?)))
+}
+
+fn first_buffer(wqe: Slot<'_, DATA>) -> Option<Sge> {
+    wqe.read_list::<DATA, Sge>()
+        .take(wqe.read::<TRANSFER, Transfer>().num_sge as usize)
+        .find(|sge| sge.length != 0)
+}

@@ -1,0 +1,159 @@
+//! CQs larger than the kernel's, which hold 32,767 entries.
+//!
+//! A large CQ is one or more of the kernel's, its *shards*, and a backlog in our own memory. Each
+//! work queue completes on one shard, so its completions keep their order. No shard overflows,
+//! whether or not the program polls or even runs:
+//!
+//! - A shard's work queues have at most `BUDGET` slots between them.
+//! - Once in each lap of its ring a work queue calls `make_room`, after which no shard holds more
+//!   than `HIGH_WATER`. Until its next call it can complete what it holds, and one lap more.
+//!
+//! A shard is *overloaded* if one queue is deeper than the budget, or if its QPs were created before
+//! the CQ was resized. While there is such a shard, a thread makes room as well.
+
+mod shards;
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use triomphe::Arc;
+
+use self::shards::ShardId;
+pub use self::shards::{Shards, Source};
+use super::completion::{CompletionQueue, SharedCq};
+use crate::error::Result;
+use crate::kernel;
+use crate::ring::locked;
+use crate::rxe::KERNEL_MAX_CQE;
+
+const HIGH_WATER: u32 = KERNEL_MAX_CQE / 8;
+const BUDGET: u64 = (KERNEL_MAX_CQE - HIGH_WATER) as u64 / 2;
+/// To fill a shard in this time would take fourteen million completions a second.
+const DRAIN_INTERVAL: Duration = Duration::from_millis(2);
+const LONGEST_FLUSH: Duration = Duration::from_secs(1);
+
+/// The large CQs of one context.
+#[derive(Default)]
+pub struct LargeCqs {
+    /// Spares programs that have none the lock.
+    any: AtomicBool,
+    /// Locked before any CQ's shards.
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    cqs: Vec<Arc<SharedCq>>,
+    has_thread: bool,
+}
+
+impl State {
+    fn is_overloaded(&self) -> bool {
+        (self.cqs.iter()).any(|cq| locked(&cq.shards).is_overloaded())
+    }
+}
+
+impl LargeCqs {
+    pub fn make_room(&self) {
+        if self.any.load(Relaxed) {
+            for cq in &locked(&self.state).cqs {
+                locked(&cq.shards).make_room(cq);
+            }
+        }
+    }
+
+    /// A flush fills a shard much faster than traffic does, so the thread that asked for it helps.
+    pub fn make_room_until(&self, is_flushed: impl Fn() -> bool) {
+        if !self.any.load(Relaxed) || !locked(&self.state).has_thread {
+            return;
+        }
+        let start = Instant::now();
+        while !is_flushed() && start.elapsed() < LONGEST_FLUSH {
+            self.make_room();
+            std::thread::yield_now();
+        }
+        self.make_room();
+    }
+
+    /// Makes a CQ large, or larger. `ring` is the kernel's largest.
+    pub fn add(
+        this: &Arc<Self>,
+        cq: &Arc<SharedCq>,
+        ring: &CompletionQueue,
+        capacity: u32,
+    ) -> Result<()> {
+        let mut state = locked(&this.state);
+        let mut shards = locked(&cq.shards);
+        if !shards.is_large() {
+            state.cqs.try_reserve(1)?;
+            state.cqs.push(cq.clone());
+            this.any.store(true, Relaxed);
+        }
+        shards.make_large(ring, capacity);
+        drop((shards, state));
+        Self::start_thread_if_overloaded(this)
+    }
+
+    pub fn remove(&self, cq: &Arc<SharedCq>) {
+        if self.any.load(Relaxed) {
+            let mut state = locked(&self.state);
+            state.cqs.retain(|other| !Arc::ptr_eq(other, cq));
+            self.any.store(!state.cqs.is_empty(), Relaxed);
+        }
+    }
+
+    pub fn start_thread_if_overloaded(this: &Arc<Self>) -> Result<()> {
+        if !this.any.load(Relaxed) {
+            return Ok(());
+        }
+        let mut state = locked(&this.state);
+        if !state.has_thread && state.is_overloaded() {
+            let this = this.clone();
+            kernel::spawn_thread("ferroce-cq", move || this.drain_while_overloaded())?;
+            state.has_thread = true;
+        }
+        Ok(())
+    }
+
+    fn drain_while_overloaded(&self) {
+        loop {
+            self.make_room();
+            std::thread::sleep(DRAIN_INTERVAL);
+            let mut state = locked(&self.state);
+            state.has_thread = state.is_overloaded();
+            if !state.has_thread {
+                return;
+            }
+        }
+    }
+}
+
+/// One work queue's place on a shard of a CQ, until it is dropped.
+pub struct Placement {
+    cq: Arc<SharedCq>,
+    shard: ShardId,
+    source: Source,
+}
+
+impl Placement {
+    pub fn new(cq: &Arc<SharedCq>, source: Source) -> Result<Self> {
+        let shard = locked(&cq.shards).attach(cq, &source)?;
+        Ok(Self {
+            cq: cq.clone(),
+            shard,
+            source,
+        })
+    }
+
+    /// The kernel's CQ for this queue. `public` is the one that the program knows.
+    pub fn handle(&self, public: u32) -> u32 {
+        self.shard.unwrap_or(public)
+    }
+}
+
+impl Drop for Placement {
+    fn drop(&mut self) {
+        locked(&self.cq.shards).detach(self.shard, &self.source);
+    }
+}
