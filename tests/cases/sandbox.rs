@@ -10,5 +10,6 @@ pub fn cases() -> Vec<Case> {
     };
     let slow = ["interrupt", "kill_outright", "failures", "both_types"];
     let slow = slow.map(|name| case(name).slow());
-    [case("ci_job")].into_iter().chain(slow).collect()
+    let quick = ["ci_job", "packages_that_depend_on_each_other"].map(case);
+    quick.into_iter().chain(slow).collect()
 }

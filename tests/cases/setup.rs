@@ -13,11 +13,20 @@ pub fn cases() -> Vec<Case> {
         "remove_names_the_holders",
         "commands_at_once_lose_nothing",
         "hand_edits_are_forgiven",
+        "renamed_interface_is_saved_once",
+        "labels_and_altnames_count",
+        "remove_takes_one_device_or_none",
+        "unreadable_list_blocks_only_changes",
+        "list_keeps_its_owner_and_acl",
+        "full_disk_is_an_error",
         "rxe_cfg_is_as_the_guides_say",
     ];
     let troubles = [
         "none",
         "no_module",
+        "rhel_without_rxe",
+        "dummy_module",
+        "veth_pair",
         "gone_after_reboot",
         "dead_gid",
         "interface_down_or_bare",
@@ -25,6 +34,8 @@ pub fn cases() -> Vec<Case> {
         "low_locked_memory",
         "closed_or_missing_node",
         "no_provider",
+        "stock_loads_first",
+        "future_libibverbs",
     ];
     let provider = ["run_needs_nothing_installed", "enable_and_disable"];
     let areas = [

@@ -107,6 +107,109 @@ hand_edits_are_forgiven() {
     same "$(tail -c +4 /etc/ferroce/devices)" $'# mine\n\neth1 what\nspare rxe rxe0'
 }
 
+rename_link() { ip -batch - <<<"link set $1 down"$'\n'"link set $1 name $2 up"; }
+
+renamed_interface_is_saved_once() {
+    dummy old0 10.1.0.1
+    ferroce add old0
+    rename_link old0 lan0
+    exits 1 ferroce doctor
+    said 'on old0 is absent: its interface is now called lan0' 'fix: sudo ferroce add lan0'
+    ferroce add lan0
+    same "$(ferroce persistent)" 'lan0 rxe rxe0'
+    rename_link lan0 lan1
+    ferroce remove lan1
+    same "$(links)$(ferroce persistent)" ''
+
+    # Release 0.1.0 wrote such lists.
+    printf 'old0 rxe rxe0\nlan1 rxe rxe0\n' >/etc/ferroce/devices
+    exits 0 ferroce start --boot
+    said 'no interface old0'
+    same "$(links)" 'rxe0 lan1'
+
+    # An interface that exists keeps its saved name.
+    echo 'eth0 rxe rxe0' >/etc/ferroce/devices
+    exits 1 ferroce add lan1
+    said 'the name rxe0 is saved for eth0'
+    same "$(ferroce persistent)" 'eth0 rxe rxe0'
+}
+
+labels_and_altnames_count() {
+    dummy lab0
+    ip address add 10.1.0.1/24 dev lab0 label lab0vip
+    ip address add 10.2.0.1 peer 10.2.0.2 dev lab0
+    ip link set lab0 alias $'caf\xe9'
+    ip link property add dev lab0 altname enp129s0f1np1-uplink
+    exits 0 ferroce add enp129s0f1np1-uplink
+    said 'at 10.1.0.1, GID index 1'
+    never_said 'no IP address'
+    ferroce add lab0
+    same "$(ferroce persistent)" 'enp129s0f1np1-uplink rxe rxe0'
+    echo 'lab0 rxe second' >>/etc/ferroce/devices
+    ferroce remove --no-save rxe0
+    ferroce start --boot
+    exits 0 ferroce status --json
+    said '"saved": true' '"absent": \[\]'
+    same "$(json 'it["interfaces"][-1]["addresses"][:2]')" "['10.1.0.1', '10.2.0.1']"
+    same "$(links)" 'rxe0 lab0'
+    ferroce remove lab0
+    same "$(links)$(ferroce persistent)" ''
+}
+
+remove_takes_one_device_or_none() {
+    dummy rxe0 10.1.0.1
+    ferroce add eth0
+    ferroce add rxe0
+    both=$'rxe0 eth0\nrxe1 rxe0 eth0 rxe rxe0\nrxe0 rxe rxe1'
+    mount --bind -o ro /etc/ferroce /etc/ferroce
+    exits 1 ferroce remove rxe0
+    umount /etc/ferroce
+    said 'cannot write /etc/ferroce/devices'
+    same "$(links) $(ferroce persistent)" "$both"
+    exits 1 setpriv --bounding-set -net_admin ferroce remove all
+    said 'cannot delete rxe0'
+    same "$(links) $(ferroce persistent)" "$both"
+    ferroce remove rxe0
+    same "$(links) $(ferroce persistent)" 'rxe1 rxe0 rxe0 rxe rxe1'
+}
+
+unreadable_list_blocks_only_changes() {
+    mkdir /etc/ferroce
+    printf '\xff\xfee\0' >/etc/ferroce/devices
+    exits 1 ferroce add eth0
+    said UTF-16
+    ferroce add --no-save eth0
+    exits 0 ferroce status
+    said 'warning: .*UTF-16' '^rxe0 .* 4096 +- '
+    chmod 700 /etc/ferroce
+    exits 0 as_user ferroce status --json
+    said 'Permission denied' '"saved": null'
+    ferroce remove --no-save rxe0
+    same "$(links)" ''
+    cmp /etc/ferroce/devices <(printf '\xff\xfee\0')
+}
+
+list_keeps_its_owner_and_acl() {
+    mkdir /etc/ferroce
+    install -o tester -g tester /dev/null /etc/ferroce/devices
+    acl() { python3 -Sc "import os, struct, sys; print(os.$1)" /etc/ferroce/devices system.posix_acl_access; }
+    # The owner and user 1234 may write; the group and others may not even read.
+    acl 'setxattr(*sys.argv[1:], struct.pack("<I" + "HHi" * 5, 2, 1,6,-1, 2,6,1234, 4,0,-1, 16,6,-1, 32,0,-1))'
+    before=$(acl 'getxattr(*sys.argv[1:])')
+    ferroce add eth0
+    same "$(stat -c %U:%G:%a /etc/ferroce/devices) $(acl 'getxattr(*sys.argv[1:])')" "tester:tester:660 $before"
+}
+
+full_disk_is_an_error() {
+    for action in 'add eth0' 'status --json' status persistent 'completions bash' enable; do
+        exits 1 sh -c "ferroce $action >/dev/full"
+        said '^ferroce: .*No space left'
+    done
+    same "$(links)" 'rxe0 eth0'
+    served_by libferroce.so
+    exits 1 sh -c 'ferroce add eth7 2>/dev/full'
+}
+
 rxe_cfg_is_as_the_guides_say() {
     ip link add idle group 7 type dummy
     mkdir /var/lib/rxe

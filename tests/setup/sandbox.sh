@@ -2,6 +2,7 @@
 # `ferroce sandbox`, on the host. $WORK is an empty folder and $BUILD is cargo's.
 
 tests/need "qemu-system-$(uname -m | sed 's/x86_64/x86/; s/aarch64/arm/')" python3 python3-pip kmod file iproute2 librdmacm-dev
+as_root=$PWD/tests/as-root
 hello=$PWD/tests/setup/hello.c
 ferroce=$BUILD/release/ferroce
 export TMPDIR=$WORK/tmp
@@ -18,10 +19,13 @@ ci_job() {
     cc -Wall -Wextra -Werror -o hello "$hello" -lrdmacm -libverbs -lpthread
     head -c 300000 /dev/urandom >input
     echo earlier >output
+    # The original virtme, which has none of the options that the sandbox gives.
+    mkdir old
+    printf '#!/bin/sh\nexit 2\n' | install /dev/stdin old/virtme-run
     status=0
     # shellcheck disable=SC2016
-    FERROCE_LOG=info WORD='a "b" $c' setsid --wait "$ferroce" sandbox -- sh -c \
-        './hello 192.0.2.1 >result; echo "$WORD $1" >/dev/stderr; cat; : >../elsewhere; sleep 999 & exit 42' - "it's" \
+    PATH=$PWD/old:$PATH FERROCE_LOG=info WORD='a "b" $c' setsid --wait "$ferroce" sandbox -- sh -c \
+        './hello "$(hostname)" >result; echo "$WORD $1" >/dev/stderr; cat; : >../elsewhere; sleep 999 & exit 42' - "it's" \
         <input >>output 2>said || status=$?
     cat said
     same $status 42
@@ -30,6 +34,37 @@ ci_job() {
     cat <(echo earlier) input | cmp - output
     [[ ! -e ../elsewhere ]]
     nothing_is_left
+}
+
+# pack NAME DEPENDS: puts an empty package in the archive.
+pack() {
+    mkdir -p "$WORK/$1/DEBIAN"
+    printf 'Package: %s\nVersion: 1\nArchitecture: all\nMaintainer: none\nDescription: none\nDepends: %s\n' "$@" >"$WORK/$1/DEBIAN/control"
+    dpkg-deb --build "$WORK/$1" "$WORK/archive/$1.deb" >/dev/null
+    cat "$WORK/$1/DEBIAN/control"
+    printf 'Filename: ./%s.deb\nSize: %s\nSHA256: %.64s\n\n' "$1" "$(stat -c %s "$WORK/archive/$1.deb")" "$(sha256sum "$WORK/archive/$1.deb")"
+}
+
+# As Ubuntu 22.04's kernel and module packages do.
+packages_that_depend_on_each_other() {
+    mkdir "$WORK"/{archive,empty}
+    {
+        for name in generic amd64 arm64; do pack "linux-image-$name" linux-image-5.15; done
+        pack linux-image-5.15 'kmod, linux-modules-5.15'
+        pack linux-modules-5.15 'linux-image-5.15 | linux-image-unsigned-5.15'
+    } >"$WORK/archive/Packages"
+    echo "deb [trusted=yes] copy:$WORK/archive ./" >"$WORK/sources.list"
+    printf 'Dir::%s "%s";\n' Etc::SourceList "$WORK/sources.list" Etc::SourceParts "$WORK/empty" Etc::Parts "$WORK/empty" \
+        State::Lists "$WORK/empty" Cache "$WORK/empty" >"$WORK/apt.conf"
+    run=(env APT_CONFIG="$WORK/apt.conf" FERROCE_CACHE="$WORK/cache" timeout 100 "$ferroce" sandbox -- true)
+    if [[ -d /lib/modules ]]; then
+        # Hides the host's own kernels, which the sandbox would prefer.
+        run=("$as_root" unshare --mount sh -c 'mount -t tmpfs none /lib/modules && exec "$@"' -
+            setpriv --reuid="$(id -u)" "${run[@]}")
+    fi
+    exits 125 "${run[@]}"
+    said 'holds no kernel'
+    same "$(grep -c unpacking said)" 3
 }
 
 # stopped_by SIGNAL STATUS
@@ -63,4 +98,5 @@ both_types() {
     cc -o hello "$hello" -lrdmacm -libverbs -lpthread
     exits 0 "$ferroce" sandbox --type rxe,siw -- sh -c "./hello 192.0.2.1 && ./hello 198.51.100.1 && '$ferroce' doctor"
     said 'hello over rxe0' 'hello over siw0' 'siw0: ferroce serves it'
+    never_said 'does not apply'
 }

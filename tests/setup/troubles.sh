@@ -28,6 +28,63 @@ no_module() {
     [[ ! -e /etc/ferroce ]]
 }
 
+rhel_without_rxe() {
+    ferroce stop
+    printf 'ID="rhel"\nID_LIKE="fedora"\n' >os-release
+    mount --bind os-release /etc/os-release
+    mount -t tmpfs none /lib/modules
+    trap 'umount /lib/modules /etc/os-release' EXIT
+    mkdir "/lib/modules/$(uname -r)"
+    echo '# CONFIG_RDMA_RXE is not set' >"/lib/modules/$(uname -r)/config"
+    exits 1 ferroce add eth0
+    said 'boot a kernel built with CONFIG_RDMA_RXE'
+    never_said 'dnf|apt'
+    echo CONFIG_RDMA_RXE=m >"/lib/modules/$(uname -r)/config"
+    exits 1 ferroce add eth0
+    said 'dnf install .*kernel-modules-extra'
+    printf 'ID=fedora\n' >os-release
+    exits 125 ferroce sandbox -- true
+    said 'fix: sudo dnf install qemu-system'
+    never_said apt
+}
+
+# As with MLNX_OFED. The dummy here is a small module of the same name's length, renamed and unsigned.
+dummy_module() {
+    modprobe -a ib_uverbs rdma_ucm
+    ferroce stop
+    small=$(modinfo -n nls_utf8)
+    python3 -Sc 'import lzma, sys; name = sys.argv[1]; module = (lzma.open if name.endswith("xz") else open)(name, "rb").read()
+open("rdma_rxe.ko", "wb").write(module.replace(b"nls_utf8", b"rdma_rxe").replace(b"~Module signature appended~\n", b""))' "$small"
+    mount -t tmpfs none /lib/modules
+    trap 'rmmod rdma_rxe; umount /lib/modules' EXIT
+    install -D -t "/lib/modules/$(uname -r)/updates" rdma_rxe.ko
+    depmod 2>/dev/null
+    for command in 'add eth0' doctor; do
+        # shellcheck disable=SC2086
+        exits 1 ferroce $command
+        said 'rdma_rxe is a dummy .*MLNX_OFED' 'modinfo -n rdma_rxe'
+    done
+    [[ -e /sys/module/rdma_rxe ]]
+}
+
+veth_pair() {
+    ip link add near.0 group 7 type veth peer name far
+    ip -batch - <<<$'address add 10.1.0.1/24 dev near.0\naddress add 10.1.0.2/24 dev far\nlink set near.0 up\nlink set far up'
+    ferroce add near.0
+    ferroce add far
+    trap 'sysctl -w net.ipv4.conf.all.rp_filter=0' EXIT
+    for filter in 0 1; do
+        sysctl -w net.ipv4.conf.all.rp_filter=$filter
+        ip neighbour flush all
+        exits 1 as_user ferroce doctor --device rxe0
+        said 'PROBLEM +rxe0: it cannot reach rxe1.* accept_local=1 and rp_filter=0'
+        eval "$(sed -n 's/.*fix: sudo sysctl/sysctl/p' said)"
+        serve_and_connect 'ibv_rc_pingpong -d rxe0 -g 1 -n 5' 'ibv_rc_pingpong -d rxe1 -g 1 -n 5 127.0.0.1'
+    done
+    exits 0 as_user ferroce doctor --device rxe1
+    said 'may exchange packets with rxe0'
+}
+
 gone_after_reboot() {
     ferroce add --no-save eth0
     exits 0 as_user ferroce doctor
@@ -105,6 +162,28 @@ no_provider() {
     rm /usr/local/lib/libibverbs/libferroce.so
     exits 1 as_user ferroce doctor
     said "stock serves it .* although ferroce is enabled: .*couldn't load driver .*libferroce"
+}
+
+stock_loads_first() {
+    working
+    RDMAV_DRIVERS=rxe exits 1 ferroce doctor
+    said 'although ferroce is enabled: libibverbs loads stock before ferroce'
+}
+
+# A copy of libibverbs as it would be with private ABI 80: it asks for other file names, and has
+# no registration function that ferroce knows. Stock is not rebuilt for it, so its line is taken out.
+future_libibverbs() {
+    working
+    sed -E 's/(-rdmav|verbs_register_driver_)[0-9]{2}/\180/g' /usr/lib/*/libibverbs.so.1 >libibverbs.so.1
+    mkdir ours.d
+    grep -h '^driver .*ferroce' /etc/libibverbs.d/* >ours.d/all.driver
+    mount --bind ours.d /etc/libibverbs.d
+    trap 'umount /etc/libibverbs.d' EXIT
+    export LD_LIBRARY_PATH=$PWD
+    exits 0 ibv_devices
+    never_said 'Warning|rxe0'
+    exits 1 ferroce doctor
+    said 'no provider claims it.* private ABI' 'fix: install a newer ferroce'
 }
 
 network_namespace() {

@@ -2,7 +2,10 @@
 
 use super::{Owned, Verbs, c_library, device_name, endpoint::Endpoint};
 use anyhow::{Context as _, Result, ensure};
-use ferroce_abi::sys::*;
+use ferroce_abi::{
+    cm::{event, port_space},
+    sys::*,
+};
 use nix::{
     errno::Errno,
     poll::{PollFd, PollFlags, poll},
@@ -17,7 +20,6 @@ use std::{
 };
 
 const TIMEOUT_MS: u16 = 10_000;
-const RDMA_PS_TCP: c_int = 0x106;
 
 /// The leading fields of `struct rdma_cm_id`. Declaring these few spares the build its header.
 #[repr(C)]
@@ -41,14 +43,6 @@ struct Event {
 #[repr(C)]
 struct Channel {
     fd: c_int,
-}
-
-#[derive(Clone, Copy)]
-enum Expected {
-    AddressResolved = 0,
-    RouteResolved = 2,
-    ConnectRequest = 4,
-    Established = 9,
 }
 
 c_library! {
@@ -107,7 +101,12 @@ impl Connection {
         };
         // SAFETY: the channel is live.
         check("rdma_create_id", unsafe {
-            (library.rdma_create_id)(channel, &mut connection.id, ptr::null_mut(), RDMA_PS_TCP)
+            (library.rdma_create_id)(
+                channel,
+                &mut connection.id,
+                ptr::null_mut(),
+                port_space::TCP.into(),
+            )
         })?;
         connection.own(connection.id)?;
         Ok(connection)
@@ -121,7 +120,7 @@ impl Connection {
     }
 
     /// Returns the id that the event is about.
-    fn expect(&self, expected: Expected) -> Result<*mut Id> {
+    fn expect(&self, expected: u32) -> Result<*mut Id> {
         // SAFETY: the channel is live, and the event is copied before it is given back.
         unsafe {
             let ready = PollFd::new(
@@ -173,7 +172,7 @@ impl Connection {
         check("rdma_resolve_addr", unsafe {
             (client.library.rdma_resolve_addr)(client.id, ptr::null(), address.as_ptr(), limit)
         })?;
-        client.expect(Expected::AddressResolved)?;
+        client.expect(event::ADDR_RESOLVED)?;
         Ok(client)
     }
 
@@ -211,25 +210,25 @@ impl Connection {
         check("rdma_resolve_route", unsafe {
             (self.library.rdma_resolve_route)(self.id, TIMEOUT_MS.into())
         })?;
-        self.expect(Expected::RouteResolved)?;
+        self.expect(event::ROUTE_RESOLVED)?;
         let endpoint = self.endpoint(self.id, message)?;
         // SAFETY: the id is live, and the parameters are optional.
         check("rdma_connect", unsafe {
             (self.library.rdma_connect)(self.id, ptr::null_mut())
         })?;
-        self.expect(Expected::Established)?;
+        self.expect(event::ESTABLISHED)?;
         Ok(endpoint)
     }
 
     pub fn accept(&self, message: &[u8]) -> Result<Endpoint<'_>> {
-        let id = self.expect(Expected::ConnectRequest)?;
+        let id = self.expect(event::CONNECT_REQUEST)?;
         self.own(id)?;
         let endpoint = self.endpoint(id, message)?;
         // SAFETY: the id is live, and the parameters are optional.
         check("rdma_accept", unsafe {
             (self.library.rdma_accept)(id, ptr::null_mut())
         })?;
-        self.expect(Expected::Established)?;
+        self.expect(event::ESTABLISHED)?;
         Ok(endpoint)
     }
 }
