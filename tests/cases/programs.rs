@@ -43,6 +43,15 @@ impl Exchange {
         })
     }
 
+    /// On the host, and in guests that have no RDMA module loaded. Nothing is tried again.
+    fn on_the_direct_device(self) -> [Case; 2] {
+        let case = Case::direct(self.name.clone(), move |direct| {
+            let script = format!("serve_and_connect '{} >&2' '{}'", self.server, self.client);
+            prints(&direct.run(&script)?, &self.proof)
+        });
+        [case.clone(), case.in_guest()]
+    }
+
     /// Each guest takes each role, the second guest on stock.
     fn against_stock(self) -> Case {
         Case::pair(
@@ -102,8 +111,14 @@ fn prints(output: &Output, proof: &str) -> Result<()> {
 pub fn cases() -> Vec<Case> {
     let mut cases = Vec::from(listings("programs", "InfiniBand"));
     cases.extend(connection_manager().map(Exchange::on_one_guest));
-    cases.extend(pingpongs());
-    cases.extend(perftests());
+    cases.extend(pingpongs().map(Exchange::on_one_guest));
+    for (exchange, quick) in perftests() {
+        let case = exchange.on_one_guest();
+        cases.push(if quick { case } else { case.slow() });
+    }
+    let lock_free = lock_free_perftests().map(Exchange::on_one_guest);
+    cases.extend(lock_free.map(|case| case.on(&[Release::Debian13, Release::Sid])));
+    cases.extend(direct_cases());
     cases.push(
         Case::script("programs::dropped_in", DROPPED_IN)
             .bare()
@@ -127,6 +142,29 @@ pub fn cases() -> Vec<Case> {
     {
         cases.push(exchange.clone().on_one_guest().siw());
         cases.push(exchange.against_stock().siw().slow());
+    }
+    cases
+}
+
+fn direct_cases() -> Vec<Case> {
+    let listing = Case::direct("programs::ibv_devinfo", |direct| {
+        let output = direct.run("ibv_devinfo -v")?;
+        prints(
+            &output,
+            "state: PORT_ACTIVE (4) max_mtu: 4096 (5) active_mtu: 4096",
+        )?;
+        prints(&output, "GID[ 1]: ::ffff:127.0.0.1, RoCE v2")
+    });
+    let mut cases = vec![listing.clone(), listing.in_guest()];
+    let through_librdmacm = connection_manager().into_iter().chain(more_of_librdmacm());
+    cases.extend(through_librdmacm.flat_map(Exchange::on_the_direct_device));
+    for exchange in pingpongs().chain(perftests().into_iter().map(|(exchange, _)| exchange)) {
+        let [on_host, in_guest] = exchange.on_the_direct_device();
+        cases.extend([on_host, in_guest.slow()]);
+    }
+    // The host's perftest may be too old for these.
+    for [_, in_guest] in lock_free_perftests().map(Exchange::on_the_direct_device) {
+        cases.push(in_guest.slow());
     }
     cases
 }
@@ -174,7 +212,54 @@ fn connection_manager() -> [Exchange; 3] {
     ]
 }
 
-fn pingpongs() -> Vec<Case> {
+fn more_of_librdmacm() -> [Exchange; 7] {
+    let rping = |name, address| {
+        let options = format!("-a {address} -C 3 -V");
+        let (server, client) = (
+            format!("rping -s {options}"),
+            format!("rping -c {options} -v"),
+        );
+        Exchange::new(name, &server, &client, "ping data: rdma-ping-2: ")
+    };
+    [
+        rping("rping::ipv6", "::1"),
+        rping("rping::own_qp", "127.0.1.1 -q"),
+        Exchange::new(
+            "ucmatose-m",
+            "ucmatose -m",
+            "ucmatose -m -s $PEER",
+            "return status 0",
+        ),
+        Exchange::new(
+            "udaddy",
+            "udaddy -c 4",
+            "udaddy -c 4 -s $PEER",
+            "return status 0",
+        ),
+        // Both pause for three seconds after they join, and the receiver ends only with all data.
+        Exchange::new(
+            "mckey",
+            "touch listening; mckey -m 239.1.2.3 -b $ADDR",
+            "mckey -m 239.1.2.3 -b $ADDR -s",
+            "return status 0",
+        ),
+        Exchange::new(
+            "rstream",
+            "rstream -T v -S 100000 -C 10 -I 3",
+            "rstream -T v -S 100000 -C 10 -I 3 -s $PEER",
+            "custom 97k 10 3",
+        ),
+        // Older servers never end by themselves.
+        Exchange::new(
+            "cmtime",
+            "cmtime -c 100 >&2 & await test -e done",
+            "cmtime -c 100 -s $PEER; touch done",
+            "disconnect",
+        ),
+    ]
+}
+
+fn pingpongs() -> impl Iterator<Item = Exchange> {
     let variants = [
         ("rc", ""),
         ("rc", "-e"),
@@ -185,12 +270,12 @@ fn pingpongs() -> Vec<Case> {
         ("ud", ""),
         ("srq", ""),
     ];
-    let case = |(kind, variant)| {
+    let exchange = |(kind, variant)| {
         let program = format!("ibv_{kind}_pingpong");
-        let common = "-d $DEV -g $GID -n 200";
-        Exchange::symmetric(&program, variant, common, "200 iters in").on_one_guest()
+        let common = "-d $DEV -g $GID -p ${PORT-18515} -n 200";
+        Exchange::symmetric(&program, variant, common, "200 iters in")
     };
-    variants.into_iter().map(case).collect()
+    variants.into_iter().map(exchange)
 }
 
 fn perftest(test: &str, variant: &str) -> Exchange {
@@ -201,12 +286,13 @@ fn perftest(test: &str, variant: &str) -> Exchange {
         _ if variant.contains("UD") => ("-s 2048", " 2048 128 "),
         _ => ("-s 8192", " 8192 128 "),
     };
-    let common = format!("-d $DEV -x $GID -F -n 128 {size}");
+    let common = format!("-d $DEV -x $GID -p ${{PORT-18515}} -F -n 128 {size}");
     Exchange::symmetric(&format!("ib_{test}"), variant, &common, proof)
 }
 
-fn perftests() -> Vec<Case> {
-    let mut cases = Vec::new();
+/// Each with whether `make test` runs it on the kernel's device.
+fn perftests() -> Vec<(Exchange, bool)> {
+    let mut exchanges = Vec::new();
     for operation in ["send", "write", "read", "atomic"] {
         for measure in ["bw", "lat"] {
             let test = format!("{operation}_{measure}");
@@ -223,15 +309,16 @@ fn perftests() -> Vec<Case> {
                 ("--use-srq", operation == "send"),
             ];
             for (variant, _) in variants.into_iter().filter(|(_, applies)| *applies) {
-                let case = perftest(&test, variant).on_one_guest();
                 let quick = variant.is_empty() || test == "send_bw";
-                cases.push(if quick { case } else { case.slow() });
+                exchanges.push((perftest(&test, variant), quick));
             }
         }
     }
-    let lock_free = ["send_bw", "write_bw"].map(|test| perftest(test, "--no_lock").on_one_guest());
-    cases.extend(lock_free.map(|case| case.on(&[Release::Debian13, Release::Sid])));
-    cases
+    exchanges
+}
+
+fn lock_free_perftests() -> [Exchange; 2] {
+    ["send_bw", "write_bw"].map(|test| perftest(test, "--no_lock"))
 }
 
 /// With no variable set, the configuration file and the library are all that it takes.

@@ -52,20 +52,27 @@ long syscall(long number, ...)
 	return next(number, words[0], words[1], words[2], words[3], words[4], words[5]);
 }
 
+/* These two go on to libc's, or to the direct device's preload. */
 int ioctl(int fd, unsigned long request, ...)
 {
+	static __typeof__(ioctl) *next;
 	va_list arguments;
 	va_start(arguments, request);
 	void *argument = va_arg(arguments, void *);
 	va_end(arguments);
-	return syscall(SYS_ioctl, fd, request, argument);
+	if (fails(COMMAND, &calls.commands))
+		return -1;
+	next = next ?: dlsym(RTLD_NEXT, "ioctl");
+	return next(fd, request, argument);
 }
 
 ssize_t write(int fd, const void *bytes, size_t length)
 {
-	/* Like libc's, this is a cancellation point. */
-	pthread_testcancel();
-	return syscall(SYS_write, fd, bytes, length);
+	static __typeof__(write) *next;
+	if (fd > STDERR_FILENO && fails(COMMAND, &calls.commands))
+		return -1;
+	next = next ?: dlsym(RTLD_NEXT, "write");
+	return next(fd, bytes, length);
 }
 
 static long pages_in(size_t length)
