@@ -38,7 +38,25 @@ CASE(one_event_for_each_arming, .on = BOTH, .vary = EX | SRQ)
 	destroy_side(b);
 }
 
-/* siw's kernel driver ignores the solicited bit of a message. */
+CASE(solicited_arming_sees_solicited_messages_and_errors, .on = BOTH, .stock_fails = SIW)
+{
+	PAIR(.channel = true);
+	OK(ibv_req_notify_cq(b->recv_cq, 1));
+	struct ibv_send_wr wr = request(a, IBV_WR_SEND, 1, ONE(a, 0, 8), 1);
+	wr.send_flags |= IBV_SEND_SOLICITED;
+	RECEIVE(b, 2, 0, 100);
+	OK(post_one(a, wr));
+	take_cq_event(b, b->recv_cq);
+	RECEIVED(b, 2);
+
+	RECEIVE(b, 3, 0, 100);
+	OK(ibv_req_notify_cq(b->recv_cq, 1));
+	set_state(b, IBV_QPS_ERR);
+	take_cq_event(b, b->recv_cq);
+	EXPECT(b->recv_cq, 3, IBV_WC_WR_FLUSH_ERR);
+}
+
+/* On siw every completion raises an event. */
 CASE(solicited_only, .on = RXE, .vary = EX | UD)
 {
 	PAIR(.channel = true);

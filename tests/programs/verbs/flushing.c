@@ -110,6 +110,39 @@ CASE(within_a_thousand_polls, UNKNOWN_ERROR, .vary = EX)
 	CHECK(found && wc.wr_id == 1 && wc.status == IBV_WC_WR_FLUSH_ERR);
 }
 
+CASE(within_a_second_of_slow_polls, UNKNOWN_ERROR, .vary = EX)
+{
+	PAIR();
+	struct ibv_wc wc;
+	break_peer(a);
+	RECEIVE(b, 1, 0, 100);
+	int found = 0;
+	for (int i = 0; i < 5 && !found; i++) {
+		usleep(200000);
+		found = poll_some(b->recv_cq, 1, &wc);
+	}
+	CHECK(found && wc.wr_id == 1 && wc.status == IBV_WC_WR_FLUSH_ERR);
+}
+
+/* No poll finds the CQ empty. */
+CASE(slow_polls_of_a_busy_cq, UNKNOWN_ERROR, .vary = EX)
+{
+	struct ibv_pd *pd = MADE(ibv_alloc_pd(open_device()));
+	struct ibv_cq *cq = make_cq(pd->context, 64);
+	struct side *busy = SIDE(), *breaker = SIDE();
+	connect_sides(busy, SIDE(.pd = pd, .cq = cq));
+	connect_sides(breaker, SIDE(.pd = pd, .cq = cq));
+	break_peer(breaker);
+	RECEIVE(breaker->peer, 1000, 0, 100);
+	for (int id = 0; id < 6; id++) {
+		complete_receives(busy, id, 1);
+		usleep(200000);
+		if (NEXT(cq).wr_id == 1000)
+			return;
+	}
+	FAIL("the receive was never flushed");
+}
+
 static void check_sleeper_wakes(bool arm_first)
 {
 	PAIR(.channel = true);
@@ -207,6 +240,22 @@ CASE(after_the_peer_disconnects, .on = SIW, .vary = EX, .stock_fails = SIW)
 	usleep(50000);
 	check_receives_flush(b);
 	check_sends_flush(b);
+}
+
+/* On Linux 6.1 the disconnect is the first sign that the QP has failed. */
+CASE(disconnecting_after_the_peer_left, .on = SIW, .vary = EX, .stock_fails = SIW)
+{
+	PAIR();
+	struct ibv_wc wc;
+	break_peer(a);
+	RECEIVE(b, 1, 0, 100);
+	int found = 0;
+	for (int i = 0; i < 2000 && !found; i++)
+		found = poll_some(b->recv_cq, 1, &wc);
+	rdma_disconnect(b->cm_id);
+	if (!found)
+		wc = NEXT(b->recv_cq);
+	CHECK(wc.wr_id == 1 && wc.status == IBV_WC_WR_FLUSH_ERR);
 }
 
 CASE(reset_and_reuse, .on = RXE, .vary = EX | UC | UD)

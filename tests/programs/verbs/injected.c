@@ -172,12 +172,13 @@ static void unload(struct side *a)
 
 CASE(resize, .on = RXE, .vary = EX | SRQ, INJECTED, .stock_fails = RXE)
 {
-	PAIR();
-	/* A CQ's first ring stays mapped after a resize, for pollers that take no lock. */
-	OK(resize(b, run.srq ? b->shape.depth : b->shape.cqe));
+	struct ibv_pd *pd = MADE(ibv_alloc_pd(open_device()));
+	destroy_side(SIDE(.pd = pd));
 	for (int nth = 1, injected = true; injected; nth++) {
 		note("call %d", nth);
-		struct footprint before = footprint(b->context);
+		struct footprint before = footprint(pd->context);
+		PAIR(.pd = pd);
+		long rings = footprint(pd->context).device_mappings;
 		load(a);
 		fail_call(COMMAND | MAPPING, nth);
 		int error = resize(b, 1000);
@@ -185,8 +186,10 @@ CASE(resize, .on = RXE, .vary = EX | SRQ, INJECTED, .stock_fails = RXE)
 		/* Having tried again, it may have worked. */
 		CHECK(!error || (injected && error == ENOMEM));
 		unload(a);
-		OK(resize(b, run.srq ? b->shape.depth : b->shape.cqe));
-		SAME_FOOTPRINT(b->context, before);
+		EQUAL(footprint(pd->context).device_mappings, rings);
+		destroy_side(a);
+		destroy_side(b);
+		SAME_FOOTPRINT(pd->context, before);
 	}
 }
 

@@ -182,6 +182,23 @@ CASE(destroying_a_qp_purges_its_entries, .on = BOTH, .vary = EX | SRQ, .stock_fa
 		EXCHANGE(senders[2]);
 }
 
+CASE(resetting_a_qp_purges_its_entries, .on = RXE, .vary = EX | SRQ, .stock_fails = RXE)
+{
+	struct side *senders[3];
+	struct ibv_cq *cq = three_receivers_share_a_cq(senders);
+	struct side *reset = senders[1]->peer;
+	POST(reset, IBV_WR_RDMA_WRITE, 50, 0, 8);
+	set_state(reset, IBV_QPS_ERR);
+	set_state(reset, IBV_QPS_RESET);
+	for (int id = 0; id < 12; id++)
+		if (id % 3 != 1)
+			EXPECT(cq, id, IBV_WC_SUCCESS);
+	CHECK(stays_empty(cq));
+	set_state(senders[1], IBV_QPS_RESET);
+	connect_sides(senders[1], reset);
+	EXCHANGE(reset);
+}
+
 CASE(purged_entries_free_their_room, .on = BOTH, .vary = EX, .stock_fails = BOTH)
 {
 	struct side *senders[3];
@@ -258,12 +275,34 @@ CASE(refused_resize_keeps_entries, .on = BOTH, .vary = EX)
 	EXCHANGE(a);
 }
 
+static void *poll_once(void *cq)
+{
+	struct ibv_wc wc;
+	EQUAL(ibv_poll_cq(cq, 1, &wc), 0);
+	rival_polled = true;
+	return NULL;
+}
+
+/* The open batch holds the lock, so a poll that wanted it would not return. */
+CASE(an_empty_poll_takes_no_lock_after_a_resize, .on = RXE, .with = EX, .stock_fails = RXE)
+{
+	PAIR();
+	OK(ibv_resize_cq(b->recv_cq, 1000));
+	complete_receives(a, 1, 1);
+	OK(ibv_req_notify_cq(b->recv_cq, 0));
+	OK(start(b->recv_cq));
+	pthread_t rival;
+	OK(pthread_create(&rival, NULL, poll_once, b->recv_cq));
+	EVENTUALLY(rival_polled);
+	ibv_end_poll((struct ibv_cq_ex *)b->recv_cq);
+}
+
 static atomic_bool stop_resizing;
 
 static void *keep_resizing(void *cq)
 {
 	for (int i = 0; !stop_resizing; i++) {
-		OK(ibv_resize_cq(cq, i % 2 ? 40 : 3000));
+		OK(ibv_resize_cq(cq, i % 2 ? 40 : 64 << (i / 20 % 12)));
 		usleep(200);
 	}
 	return NULL;
