@@ -5,6 +5,7 @@ use libtest_mimic::{Arguments, Trial};
 use std::process::ExitCode;
 use std::sync::{Arc, Mutex, PoisonError};
 
+mod addresses;
 mod layouts;
 mod middleware;
 mod programs;
@@ -22,6 +23,7 @@ fn cases() -> Vec<Case> {
     cases.extend(setup::cases());
     cases.extend(two_hosts::cases());
     cases.extend(programs::cases());
+    cases.extend(addresses::cases());
     cases.extend(layouts::cases());
     cases.extend(middleware::cases());
     cases.extend(rdma_core_suite::cases());

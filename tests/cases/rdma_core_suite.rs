@@ -1,7 +1,18 @@
-//! rdma-core's own test suite, on stock and on ferroce in the same boot.
+//! rdma-core's own test suite, on stock, on ferroce and on the direct device in the same boot.
 
-use ferroce_tests::{Case, Guest, Provider, Release, Result, ensure};
+use ferroce_tests::{Case, Device, Direct, Guest, Output, Provider, Release, Result, ensure};
 use std::collections::BTreeSet;
+
+/// Newer suites start each test with iproute2's `rdma`, which asks the kernel and fails if that
+/// has no RDMA. With no links from it, they read `/sys`.
+const ON_THE_DIRECT_DEVICE: &str = r#"
+printf '%s\n' '#!/bin/sh' 'echo []' >rdma
+chmod +x rdma
+PATH=$PWD:$PATH python3 "$ROOT/repo/tests/guest/rdma_core_suite.py"
+"#;
+
+/// Parts of the names of the tests that need the kernel itself.
+const KERNEL_ONLY: [&str; 0] = [];
 
 pub fn cases() -> Vec<Case> {
     let releases = [Release::Debian12, Release::Sid, Release::Debian13];
@@ -37,15 +48,33 @@ fn compare(guest: &mut Guest, least_gain: usize) -> Result<()> {
         gained.len() >= least_gain,
         "ferroce gains only {gained:#?}\n{complaints}"
     );
+    if guest.machine().device == Device::Rxe {
+        compare_direct(guest, &ours)?;
+    }
     Ok(())
 }
 
-/// The names of the tests that pass, and what the others said.
+fn compare_direct(guest: &mut Guest, on_kernel: &BTreeSet<String>) -> Result<()> {
+    let (direct, complaints) = verdicts(Direct::Guest(guest).run(ON_THE_DIRECT_DEVICE)?);
+    print!("(the direct device {}) ", direct.len());
+    let mut lost: Vec<_> = on_kernel.difference(&direct).collect();
+    lost.retain(|name| !KERNEL_ONLY.iter().any(|part| name.contains(part)));
+    ensure!(
+        lost.is_empty(),
+        "these pass on the kernel's device only: {lost:#?}\n{complaints}"
+    );
+    Ok(())
+}
+
 fn passes(guest: &mut Guest) -> Result<(BTreeSet<String>, String)> {
-    let output = guest.run("python3 /repo/tests/guest/rdma_core_suite.py")?;
+    (guest.run("python3 /repo/tests/guest/rdma_core_suite.py")).map(verdicts)
+}
+
+/// The names of the tests that pass, and what the others said.
+fn verdicts(output: Output) -> (BTreeSet<String>, String) {
     let names = output
         .stdout
         .lines()
         .filter_map(|line| line.strip_prefix("pass "));
-    Ok((names.map(String::from).collect(), output.stderr))
+    (names.map(String::from).collect(), output.stderr)
 }
