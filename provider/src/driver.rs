@@ -5,11 +5,14 @@
 
 use std::ffi::CStr;
 
+use triomphe::Arc;
+
 use crate::abi::verbs::{Completion, Sge};
 use crate::abi::{Plain, rxe::AddressVector, sys};
 use crate::error::Result;
 use crate::kernel::{CqSpec, Kernel, QpSpec, SrqSpec};
-use crate::request::{Opcodes, Request};
+use crate::regions::{LocalKeys, Regions};
+use crate::request::{Opcodes, Request, Wqe};
 
 /// The most entries that a CQ can have, on every device. It is also mlx5's limit.
 pub const MAX_CQE: u32 = (1 << 22) - 1;
@@ -24,8 +27,6 @@ pub trait Driver: Sized + Send + Sync + 'static {
     /// Whether a QP's state changes only by `ibv_modify_qp`, apart from failing. An iWARP QP is
     /// connected by the kernel, and only the doorbell knows whether it can send.
     const PROGRAM_SETS_STATE: bool;
-    /// If not, the context keeps no table of its regions: only that operation needs one.
-    const HAS_ATOMIC_WRITE: bool;
     /// Driver data that the kernel insists on at an open and at `reg_mr`, and that may be zeros.
     type UnusedData: Plain + Default;
 
@@ -68,11 +69,12 @@ pub struct NewCq<D: Driver> {
     pub watch: D::CqWatch,
 }
 
-/// The queues that a new QP is attached to.
+/// What a new QP is attached to.
 pub struct Attached<'a, D: Driver> {
     pub send_cq: &'a D::CqWatch,
     pub recv_cq: &'a D::CqWatch,
     pub srq: Option<&'a D::SrqWatch>,
+    pub regions: &'a Arc<Regions>,
 }
 
 pub struct NewQp<D: Driver> {
@@ -133,7 +135,7 @@ pub enum Published {
     /// [`QpWatch::ring_doorbell`] has to be called.
     NeedDoorbell,
     /// If the QP has failed, they will stay where they are until [`QpWatch::flush`].
-    MaybeStranded,
+    MayNeedFlush,
 }
 
 pub trait ReceiveRing: Send {
@@ -152,7 +154,7 @@ pub trait ReceiveRing: Send {
 }
 
 pub trait QpWatch: Send + Sync {
-    /// Wakes the kernel. The result is [`Published::Running`] or [`Published::MaybeStranded`];
+    /// Wakes the kernel. The result is [`Published::Running`] or [`Published::MayNeedFlush`];
     /// after an error the requests will never run.
     fn ring_doorbell(&self) -> Result<Published>;
 
@@ -162,6 +164,45 @@ pub trait QpWatch: Send + Sync {
 
     /// Applies `ibv_modify_qp`.
     fn modify(&self, change: &sys::ib_uverbs_modify_qp) -> Result<()>;
+
+    /// Whether [`Self::flush`] has to be called again soon, even though the QP has not failed.
+    fn needs_another_look(&self) -> bool;
+
+    /// Called once for each error completion of the QP, which came from the CQ of `queues`.
+    fn diagnose(&self, cqe: &Completion, queues: Queues, keys: LocalKeys<'_>) -> Diagnosis;
+
+    /// The oldest WQE of the send queue that has not completed.
+    fn oldest_send(&self) -> Option<Outstanding>;
+}
+
+/// Which of a QP's queues complete on a CQ.
+#[derive(Clone, Copy)]
+pub struct Queues {
+    pub send: bool,
+    pub receive: bool,
+}
+
+pub struct Diagnosis {
+    /// What hardware would report, if that is certain, and otherwise the device's own status.
+    pub status: sys::ibv_wc_status,
+    /// The request that failed, if it can be found. The log describes it.
+    pub wqe: Option<Wqe>,
+}
+
+impl Diagnosis {
+    pub fn unchanged(cqe: &Completion) -> Self {
+        Self {
+            status: cqe.status,
+            wqe: None,
+        }
+    }
+}
+
+pub struct Outstanding {
+    /// Its index in the ring.
+    pub position: u32,
+    pub bytes_done: u32,
+    pub wqe: Wqe,
 }
 
 pub trait CompletionRing: Send {

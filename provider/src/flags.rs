@@ -3,7 +3,6 @@
 use crate::error::Result;
 
 /// For a mask in which another bit can only be a mistake.
-#[inline(always)]
 pub fn check_known(bits: u32, known: u32, field: &'static str) -> Result<()> {
     let unknown = bits & !known;
     require!(

@@ -20,7 +20,8 @@ mod kernel;
 mod library;
 #[cfg(panic = "abort")]
 mod no_unwinding;
-mod placement;
+mod queues;
+mod regions;
 mod request;
 mod ring;
 mod rxe;

@@ -11,7 +11,7 @@ use super::query::copy_fields;
 use crate::abi::sys::*;
 use crate::driver::{Address, Driver};
 use crate::error::Result;
-use crate::explain;
+use crate::explain::{self, Use, User};
 use crate::kernel::Object;
 use crate::library::gid_bytes;
 
@@ -21,6 +21,7 @@ pub struct Ah<D> {
     public: Public<ibv_ah>,
     pub address: Address,
     pd: Arc<Pd<D>>,
+    _use: Use,
     destination: Ipv6Addr,
 }
 
@@ -49,6 +50,7 @@ impl<D: Driver> Ah<D> {
                 public,
                 address,
                 pd: pd.clone(),
+                _use: pd.users.add(User::Ah(handle)),
                 destination: request.grh.dgid.into(),
             })
         })

@@ -2,16 +2,17 @@
 
 use std::fmt;
 use std::os::fd::RawFd;
-use std::sync::{Mutex, OnceLock};
+use std::sync::OnceLock;
 
-use rustc_hash::FxHashMap;
+use triomphe::Arc;
 
 use crate::abi::sys::ibv_context;
 use crate::driver::Driver;
 use crate::error::{Errno, Result};
-use crate::explain::Device;
-use crate::kernel::{Kernel, Object, Region};
+use crate::explain::{self, Device, NO_USERS, Users};
+use crate::kernel::{Kernel, Object};
 use crate::library::Library;
+use crate::regions::Regions;
 
 pub struct Context<D> {
     pub driver: D,
@@ -22,8 +23,7 @@ pub struct Context<D> {
     pub imported: bool,
     pub device: Device,
     device_flags: OnceLock<u64>,
-    /// The regions registered through this context, by local key.
-    pub regions: Mutex<FxHashMap<u32, Region>>,
+    pub regions: Arc<Regions>,
 }
 
 /// What the creation of a queue needs to know of the context's public part.
@@ -45,11 +45,10 @@ impl<D: Driver> Context<D> {
             imported,
             device,
             device_flags: OnceLock::new(),
-            regions: Mutex::default(),
+            regions: Arc::try_new(Regions::new(imported))?,
         })
     }
 
-    #[inline(always)]
     pub fn public(&self) -> *mut ibv_context {
         std::ptr::with_exposed_provenance_mut(self.public)
     }
@@ -65,8 +64,18 @@ impl<D: Driver> Context<D> {
 
     /// Returns the counts of events that the program has to acknowledge.
     pub fn destroy(&self, object: Object, handle: u32) -> Result<[u32; 2]> {
+        self.destroy_unless_used(object, handle, &NO_USERS)
+    }
+
+    /// The log names the `users` that stand in the way.
+    pub fn destroy_unless_used(
+        &self,
+        object: Object,
+        handle: u32,
+        users: &Users,
+    ) -> Result<[u32; 2]> {
         let result = self.unless_removed(self.kernel.destroy(object, handle));
-        result.map_err(|error| error.explain(|errno| crate::explain::destroy(object, errno)))
+        result.map_err(|error| error.explain(|errno| explain::destroy(object, users, errno)))
     }
 
     /// With `RDMAV_ALLOW_DISASSOC_DESTROY`, taking down what a removed device held is no error.

@@ -15,7 +15,7 @@ use super::poll::Current;
 use crate::abi::sys::*;
 use crate::driver::{CompletionRing, CqWatch, Driver, MAX_CQE};
 use crate::error::Result;
-use crate::explain;
+use crate::explain::{self, Users};
 use crate::flags::check_offered;
 use crate::kernel::{CqSpec, Object};
 use crate::log::{self, Level};
@@ -36,6 +36,7 @@ pub struct Cq<D: Driver> {
     pub current: Current,
     pub(super) wc_flags: u32,
     pub(super) members: Members<D>,
+    pub(super) users: Users,
     overflow_logged: AtomicBool,
     /// When a poll next looks for stalls, on the coarse clock.
     pub(super) next_stall_check: AtomicU64,
@@ -104,6 +105,7 @@ impl<D: Driver> Cq<D> {
                 current: Current::default(),
                 wc_flags: wc_flags as u32,
                 members: Members::new(),
+                users: Users::new(),
                 overflow_logged: false.into(),
                 next_stall_check: 0.into(),
                 context: context.clone(),
@@ -145,9 +147,12 @@ impl<D: Driver> Cq<D> {
 
     pub fn destroy(&self) -> Result<()> {
         let hidden = self.context.unless_removed(self.watch.destroy_hidden());
-        let hidden =
-            hidden.map_err(|error| error.explain(|errno| explain::destroy(Object::Cq, errno)))?;
-        let own = self.context.destroy(Object::Cq, self.public.handle())?;
+        let hidden = hidden.map_err(|error| {
+            error.explain(|errno| explain::destroy(Object::Cq, &self.users, errno))
+        })?;
+        let own =
+            self.context
+                .destroy_unless_used(Object::Cq, self.public.handle(), &self.users)?;
         self.public
             .await_events([0, 1].map(|kind| own[kind].wrapping_add(hidden[kind])));
         Ok(())

@@ -10,7 +10,7 @@
 
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 
 use triomphe::Arc;
 
@@ -19,6 +19,7 @@ use super::qp::Qp;
 use crate::driver::{Driver, QpWatch};
 use crate::error::Result;
 use crate::kernel;
+use crate::log::{self, Level};
 use crate::ring::locked;
 use crate::ring::order::after_publishing;
 
@@ -28,10 +29,14 @@ const NANOSECONDS_BEFORE_CHECK: u64 = 100_000_000;
 const BUSY_POLLS_PER_CLOCK_READING: u32 = 3;
 const UNLISTED: u32 = u32::MAX;
 
+/// There was a sign that the QP has failed.
+const FAILURE_SEEN: u8 = 1;
+const IS_LOGGED: u8 = 2;
+
 /// A QP's part in this.
 pub struct FlushState {
-    /// There was a sign that the QP has failed.
-    failure_seen: AtomicBool,
+    /// `FAILURE_SEEN` and `IS_LOGGED`, which a post tests at once.
+    flags: AtomicU8,
     /// Where it stands in the lists of its send CQ and of its receive CQ.
     positions: [AtomicU32; 2],
 }
@@ -39,13 +44,22 @@ pub struct FlushState {
 impl FlushState {
     pub fn new() -> Self {
         Self {
-            failure_seen: false.into(),
+            flags: (IS_LOGGED * u8::from(log::enabled(Level::Error))).into(),
             positions: [UNLISTED.into(), UNLISTED.into()],
         }
     }
 
-    pub fn set_failure_seen(&self, seen: bool) {
-        self.failure_seen.store(seen, Relaxed);
+    fn failure_seen(&self) -> bool {
+        self.flags.load(Relaxed) & FAILURE_SEEN != 0
+    }
+
+    /// Returns what it was before.
+    pub fn set_failure_seen(&self, seen: bool) -> bool {
+        let before = match seen {
+            true => self.flags.fetch_or(FAILURE_SEEN, SeqCst),
+            false => self.flags.fetch_and(!FAILURE_SEEN, SeqCst),
+        };
+        before & FAILURE_SEEN != 0
     }
 }
 
@@ -170,22 +184,28 @@ impl<D: Driver> Qp<D> {
 
     /// Flushes both queues at once: the program may be waiting on the QP's other CQ.
     pub(super) fn saw_failure(&self) {
-        if !self.flush_state.failure_seen.swap(true, SeqCst) {
+        if !self.flush_state.set_failure_seen(true) {
             self.flush_if_failed(Side::Receive);
         }
     }
 
-    /// Asked after each post, with what the ring said of it.
-    #[inline]
-    pub(super) fn needs_flush_check(&self, found_empty: bool) -> bool {
-        found_empty | self.flush_state.failure_seen.load(Relaxed)
+    /// Called after each post, with no queue locked.
+    pub fn after_post(&self, side: Side, may_need_flush: bool) {
+        if may_need_flush | (self.flush_state.flags.load(Relaxed) != 0) {
+            self.follow_up(side, may_need_flush);
+        }
     }
 
-    /// Called with no queue locked.
     #[inline(never)]
-    pub(super) fn schedule_flush_check(&self, side: Side) {
+    fn follow_up(&self, side: Side, may_need_flush: bool) {
+        if log::enabled(Level::Error) {
+            self.report_stall();
+        }
+        if !may_need_flush && !self.flush_state.failure_seen() {
+            return;
+        }
         let sleeps = &self.cq(side).late_flushes.sleeps;
-        let urgent = || self.flush_state.failure_seen.load(Relaxed) || sleeps.load(Relaxed);
+        let urgent = || self.flush_state.failure_seen() || sleeps.load(Relaxed);
         if !urgent() && after_publishing(|| self.position(side).load(Relaxed)) == UNLISTED {
             self.list_for_flush_check(side);
         }
@@ -201,9 +221,10 @@ impl<D: Driver> Qp<D> {
         if *destroyed {
             return;
         }
-        let seen = self.flush_state.failure_seen.load(Relaxed);
+        let seen = self.flush_state.failure_seen();
         match self.watch.flush(seen) {
-            Ok(failed) if failed != seen => self.flush_state.set_failure_seen(failed),
+            Ok(failed) if failed != seen => _ = self.flush_state.set_failure_seen(failed),
+            Ok(false) if self.watch.needs_another_look() => self.list_for_flush_check(Side::Send),
             Ok(_) => {}
             Err(error) => {
                 info!("{self}: cannot check for a late flush: {}", error.cause());

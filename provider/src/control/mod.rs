@@ -4,7 +4,6 @@
 //! the program holds one reference, and so does each object that depends on it.
 
 pub mod ah;
-pub mod batch;
 pub mod context;
 pub mod cq;
 pub mod failure;
@@ -18,6 +17,4 @@ pub mod poll;
 pub mod qp;
 pub mod qp_attr;
 pub mod query;
-pub mod receive;
-pub mod send;
 pub mod srq;

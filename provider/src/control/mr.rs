@@ -13,16 +13,11 @@ use crate::abi::sys::*;
 use crate::abi::verbs::Sge;
 use crate::driver::Driver;
 use crate::error::{Errno, Result};
-use crate::explain;
-use crate::kernel::{self, Object, Region};
+use crate::explain::{self, Use, User};
+use crate::kernel::{Object, Region};
 use crate::request::check_access;
 use crate::ring::locked;
 
-/// The rights for which the kernel pins pages writable.
-const WRITING: u32 = IBV_ACCESS_LOCAL_WRITE
-    | IBV_ACCESS_REMOTE_WRITE
-    | IBV_ACCESS_REMOTE_ATOMIC
-    | IBV_ACCESS_MW_BIND;
 /// An ioctl attribute holds no more.
 const MAX_ADVICE_RANGES: u32 = u16::MAX as u32 / size_of::<Sge>() as u32;
 
@@ -40,6 +35,7 @@ struct State<D> {
     rkey: u32,
     /// None for an imported MR, whose memory is another process's.
     region: Option<Region>,
+    _use: Use,
 }
 
 #[derive(Clone, Copy)]
@@ -85,6 +81,7 @@ impl<D: Driver> Mr<D> {
                 lkey,
                 rkey,
                 region,
+                _use: pd.users.add(User::Mr(lkey)),
             }),
         }
     }
@@ -116,6 +113,7 @@ impl<D: Driver> Mr<D> {
     pub fn import(pd: &Arc<Pd<D>>, handle: u32) -> Result<Arc<Self>> {
         build(|_| {
             let (lkey, rkey, length) = pd.context.kernel.query_mr(handle)?;
+            pd.context.regions.mark_incomplete();
             Ok(Self::new(pd, Keys { handle, lkey, rkey }, length, None))
         })
     }
@@ -136,7 +134,8 @@ impl<D: Driver> Mr<D> {
     pub fn unimport(&self) {
         let state = locked(&self.state);
         if state.region.is_some() {
-            self.context.forget(self.keys(&state));
+            self.context.regions.mark_incomplete();
+            self.context.regions.remove(state.lkey);
         }
     }
 
@@ -168,8 +167,8 @@ impl<D: Driver> Mr<D> {
         );
 
         // Pages pinned for reading may be shared copy-on-write ones, and must be pinned again.
-        let same_pages =
-            change.range.is_none() && (old.access & WRITING != 0 || new.access & WRITING == 0);
+        let same_pages = change.range.is_none()
+            && (old.access & Region::WRITING != 0 || new.access & Region::WRITING == 0);
         let in_place = same_pages
             .then(|| self.context.change_in_place(self.keys(&state), &old, new))
             .flatten();
@@ -179,8 +178,10 @@ impl<D: Driver> Mr<D> {
         };
         self.public
             .set_registration(keys.handle, keys.lkey, keys.rkey, new.access);
+        let pd = change.pd.unwrap_or_else(|| state.pd.clone());
         *state = State {
-            pd: change.pd.unwrap_or_else(|| state.pd.clone()),
+            _use: pd.users.add(User::Mr(keys.lkey)),
+            pd,
             lkey: keys.lkey,
             rkey: keys.rkey,
             region: Some(new),
@@ -199,30 +200,21 @@ impl<D: Driver> Context<D> {
             lkey: response.lkey,
             rkey: response.rkey,
         };
-        if D::HAS_ATOMIC_WRITE {
-            let mut regions = locked(&self.regions);
-            regions
-                .try_reserve(1)
-                .inspect_err(|_| drop(self.kernel.destroy(Object::Mr, keys.handle)))?;
-            regions.insert(keys.lkey, region);
-        }
+        (self.regions.insert(keys.lkey, region))
+            .inspect_err(|_| drop(self.kernel.destroy(Object::Mr, keys.handle)))?;
         Ok(keys)
     }
 
-    fn forget(&self, keys: Keys) -> Option<Region> {
-        D::HAS_ATOMIC_WRITE.then(|| locked(&self.regions).remove(&keys.lkey))?
-    }
-
-    /// For a region that was just forgotten, so that there is room.
+    /// Records again a region that the kernel still has.
     fn remember(&self, keys: Keys, region: Region) {
-        if D::HAS_ATOMIC_WRITE {
-            locked(&self.regions).insert(keys.lkey, region);
+        if self.regions.insert(keys.lkey, region).is_err() {
+            self.regions.mark_incomplete();
         }
     }
 
     fn deregister(&self, keys: Keys) -> Result<()> {
         // Taken out first: once the kernel lets go of the key, another thread may be given it.
-        let region = self.forget(keys);
+        let region = self.regions.remove(keys.lkey);
         let result = self.destroy(Object::Mr, keys.handle);
         if let (Err(_), Some(region)) = (&result, region) {
             self.remember(keys, region);
@@ -248,10 +240,9 @@ impl<D: Driver> Context<D> {
             } else {
                 0
             };
-        self.forget(keys);
-        let changed = self.kernel.rereg_mr(keys.handle, flags, &new).is_ok();
-        self.remember(keys, if changed { new } else { *old });
-        changed.then_some(keys)
+        self.kernel.rereg_mr(keys.handle, flags, &new).ok()?;
+        self.remember(keys, new);
+        Some(keys)
     }
 
     fn replace(&self, old: Keys, new: Region) -> Result<Keys> {
@@ -259,29 +250,6 @@ impl<D: Driver> Context<D> {
         self.deregister(old)
             .inspect_err(|_| drop(self.deregister(keys)))?;
         Ok(keys)
-    }
-
-    /// Copies what `sge` names, after the checks that the kernel would make of it.
-    pub fn read_registered(&self, pd: u32, sge: Sge, buffer: &mut [u8]) -> Result<()> {
-        let region = locked(&self.regions)
-            .get(&sge.lkey)
-            .copied()
-            .filter(|region| region.pd == pd);
-        let address = region.and_then(|region| {
-            let offset = sge.addr.checked_sub(region.iova)?;
-            (offset.checked_add(sge.length.into())? <= region.length)
-                .then(|| region.addr.wrapping_add(offset))
-        });
-        let address = address.ok_or_else(|| {
-            error!(
-                EINVAL,
-                "lkey {:#x} does not cover {} bytes at {:#x} in the QP's PD",
-                sge.lkey,
-                sge.length,
-                sge.addr
-            )
-        })?;
-        kernel::read_own_memory(address, buffer)
     }
 }
 

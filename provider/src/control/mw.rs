@@ -9,12 +9,14 @@ use super::pd::Pd;
 use crate::abi::sys::*;
 use crate::driver::Driver;
 use crate::error::Result;
+use crate::explain::{Use, User};
 use crate::kernel::Object;
 
 #[repr(C)]
 pub struct Mw<D> {
-    public: Public<ibv_mw>,
-    pd: Arc<Pd<D>>,
+    pub public: Public<ibv_mw>,
+    pub pd: Arc<Pd<D>>,
+    _use: Use,
 }
 
 impl<D: Driver> Mw<D> {
@@ -37,6 +39,7 @@ impl<D: Driver> Mw<D> {
             Ok(Self {
                 public,
                 pd: pd.clone(),
+                _use: pd.users.add(User::Window(handle)),
             })
         })
     }

@@ -115,7 +115,6 @@ impl Public<libibverbs::Qp> {
     }
 
     /// The `wr_id` and `wr_flags` that the program set for its next request.
-    #[inline(always)]
     pub fn next_request(&self) -> (u64, u32) {
         // SAFETY: these fields belong to the thread that has the batch open.
         unsafe { ((*self.0.get()).qp.wr_id, (*self.0.get()).qp.wr_flags) }
@@ -132,6 +131,18 @@ impl Public<libibverbs::Srq> {
     pub fn await_events(&self, [reported, _]: [u32; 2]) {
         let srq = self.pointer::<ibv_srq>();
         await_acknowledgements!(srq, events_completed >= reported);
+    }
+}
+
+impl Public<ibv_mw> {
+    pub fn get(&self) -> ibv_mw {
+        // SAFETY: the program may not change a window while a verb uses it.
+        unsafe { self.0.get().read() }
+    }
+
+    pub fn set_rkey(&self, rkey: u32) {
+        // SAFETY: the program may not use a window's key while it binds it.
+        unsafe { (*self.0.get()).rkey = rkey };
     }
 }
 

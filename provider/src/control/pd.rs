@@ -10,8 +10,10 @@ use super::object::{Public, build};
 use crate::abi::sys::*;
 use crate::driver::Driver;
 use crate::error::Result;
+use crate::explain::Users;
 use crate::flags::check_known;
 use crate::kernel::Object;
+use crate::regions::LocalKeys;
 use crate::ring::Sharing;
 
 #[repr(C)]
@@ -51,6 +53,7 @@ pub struct Pd<D> {
     base: Option<Arc<Self>>,
     td: Option<Arc<Td>>,
     parent_domains: AtomicUsize,
+    pub(super) users: Users,
 }
 
 impl<D: Driver> Pd<D> {
@@ -70,6 +73,7 @@ impl<D: Driver> Pd<D> {
             base,
             td,
             parent_domains: AtomicUsize::new(0),
+            users: Users::new(),
         }
     }
 
@@ -114,7 +118,8 @@ impl<D: Driver> Pd<D> {
             require!(
                 this.is_unique(),
                 EBUSY,
-                "a QP, SRQ, CQ, MR, window or AH still uses the parent domain"
+                "{}",
+                (this.users.still_in_use()).unwrap_or_else(|| "a CQ still uses it".into())
             );
             return Ok(());
         }
@@ -123,7 +128,9 @@ impl<D: Driver> Pd<D> {
             EBUSY,
             "a parent domain still uses it"
         );
-        this.context.destroy(Object::Pd, this.handle()).map(drop)
+        this.context
+            .destroy_unless_used(Object::Pd, this.handle(), &this.users)
+            .map(drop)
     }
 
     pub fn is_parent_domain(&self) -> bool {
@@ -143,6 +150,10 @@ impl<D: Driver> Pd<D> {
 impl<D> Pd<D> {
     pub fn handle(&self) -> u32 {
         self.public.handle()
+    }
+
+    pub fn local_keys(&self) -> LocalKeys<'_> {
+        self.context.regions.of_pd(self.handle())
     }
 }
 

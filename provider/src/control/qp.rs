@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use triomphe::Arc;
 
@@ -14,37 +13,37 @@ use super::object::{Public, build};
 use super::pd::Pd;
 use super::qp_attr;
 use super::query::copy_fields;
-use super::receive::Receiver;
-use super::send::Sender;
 use super::srq::Srq;
 use crate::abi::libibverbs;
 use crate::abi::sys::*;
 use crate::driver::{Attached, Driver, QpWatch};
-use crate::error::Result;
-use crate::explain::{self, names};
+use crate::error::{Errno, Error, Result};
+use crate::explain::{self, History, NO_USERS, Use, User, names};
 use crate::kernel::{Object, QpSpec};
+use crate::queues::{ReceiveQueue, SendQueue, Sender};
 use crate::request::Limits;
-use crate::ring::{Lock, locked};
+use crate::ring::locked;
 
 #[repr(C)]
 pub struct Qp<D: Driver> {
     pub public: Public<libibverbs::Qp>,
-    /// The state that the program last set. The QP may have failed since.
-    pub(super) state: AtomicU32,
     pub(super) flush_state: FlushState,
-    pub(super) sender: Lock<Sender<D>>,
-    pub(super) receiver: Lock<Receiver<D>>,
-    pub(super) watch: D::QpWatch,
+    pub sends: SendQueue<D>,
+    pub receives: ReceiveQueue<D::Receives>,
+    pub watch: D::QpWatch,
     /// Keeps state changes apart, and says whether the QP is destroyed. It is taken after a
     /// queue's lock, never before.
     pub(super) control: Mutex<bool>,
     pub(super) qp_num: u32,
-    qp_type: ibv_qp_type,
+    pub(super) qp_type: ibv_qp_type,
     signal_all: bool,
     cap: ibv_qp_cap,
     pub pd: Arc<Pd<D>>,
     cqs: [Membership<D>; 2],
-    pub(super) srq: Option<Arc<Srq<D>>>,
+    srq: Option<Arc<Srq<D>>>,
+    pub(super) history: Mutex<History>,
+    /// Of its PD, its CQs and its SRQ.
+    _uses: [Use; 4],
 }
 
 pub struct QpRequest<D: Driver> {
@@ -112,6 +111,7 @@ impl<D: Driver> Qp<D> {
                 send_cq: &send_cq.watch,
                 recv_cq: &recv_cq.watch,
                 srq: srq.as_ref().map(|srq| &srq.watch),
+                regions: &context.regions,
             };
             let new = (context.driver.create_qp(
                 &QpSpec {
@@ -148,18 +148,34 @@ impl<D: Driver> Qp<D> {
                 max_sge: cap.max_send_sge,
                 max_inline: cap.max_inline_data,
             };
+            let sender = Sender::new(new.sends, limits, context.regions.clone(), pd.handle());
+            let (sharing, user) = (pd.sharing(), User::Qp(new.qp_num));
+            let srq_users = srq.as_ref().map_or(&NO_USERS, |srq| &srq.users);
+            let recv_cq_users = if Arc::ptr_eq(send_cq, recv_cq) {
+                &NO_USERS
+            } else {
+                &recv_cq.users
+            };
+            let uses =
+                [&pd.users, &send_cq.users, recv_cq_users, srq_users].map(|users| users.add(user));
             Ok(Self {
                 public: Public::new(public),
-                state: AtomicU32::new(IBV_QPS_RESET),
                 flush_state: FlushState::new(),
-                sender: Lock::new(Sender::new(new.sends, limits, pd.clone()), pd.sharing()),
-                receiver: Lock::new(Receiver::new(new.receives, cap.max_recv_sge), pd.sharing()),
+                sends: SendQueue::new(sender, sharing),
+                receives: ReceiveQueue::new(
+                    new.receives,
+                    cap.max_recv_sge,
+                    D::PROGRAM_SETS_STATE,
+                    sharing,
+                ),
                 watch: new.watch,
                 control: Mutex::new(false),
                 qp_num: new.qp_num,
                 qp_type,
                 signal_all,
                 cap,
+                history: Mutex::default(),
+                _uses: uses,
                 pd,
                 cqs,
                 srq,
@@ -173,6 +189,16 @@ impl<D: Driver> Qp<D> {
         self.cap
     }
 
+    #[cold]
+    pub fn explain_refused_receive(&self, error: Error) -> Error {
+        match (&self.srq, error.errno) {
+            (Some(_), Errno::EINVAL | Errno::ENOMEM) => {
+                error!(EINVAL, "the QP uses an SRQ; post with ibv_post_srq_recv")
+            }
+            _ => explain::full_queue(error, "max_recv_wr", self.cap.max_recv_wr),
+        }
+    }
+
     pub(super) fn cq(&self, side: Side) -> &Cq<D> {
         &self.cqs[side as usize].0
     }
@@ -184,19 +210,19 @@ impl<D: Driver> Qp<D> {
             let _control = locked(&self.control);
             self.watch.modify(&change)?;
             if let Some(state) = state {
-                self.state.store(state, Relaxed);
+                self.sends.set_state(state);
+                locked(&self.history).note_state(state, &self.pd.context.device);
                 self.flush_state.set_failure_seen(state == IBV_QPS_ERR);
             }
             Ok(())
         };
-        let result = if state == Some(IBV_QPS_RESET) {
+        let result = match state {
             // A reset wipes the rings, so no post may be half done.
-            self.sender.lock_or_parked(|sender| {
-                let _receiver = self.receiver.lock();
-                apply().inspect(|()| sender.spoil_batch())
-            })
-        } else {
-            apply()
+            Some(IBV_QPS_RESET) => {
+                (self.sends).reset(|| self.receives.reset(D::PROGRAM_SETS_STATE, apply))
+            }
+            Some(IBV_QPS_INIT) => apply().map(|()| self.receives.leave_reset()),
+            _ => apply(),
         };
         match state.filter(|_| result.is_ok()) {
             Some(IBV_QPS_RESET) => self.purge_cqs(),

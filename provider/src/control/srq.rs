@@ -8,23 +8,24 @@ use triomphe::Arc;
 use super::context::EventFd;
 use super::object::{Public, build};
 use super::pd::Pd;
-use super::receive::Receiver;
 use crate::abi::libibverbs;
 use crate::abi::sys::*;
 use crate::driver::{Driver, ReceiveRing};
-use crate::error::{Errno, Result};
-use crate::explain;
+use crate::error::Result;
+use crate::explain::{self, Use, User, Users};
 use crate::flags::check_known;
 use crate::kernel::{Object, SrqSpec};
-use crate::ring::Lock;
+use crate::queues::ReceiveQueue;
 
 #[repr(C)]
 pub struct Srq<D: Driver> {
     pub public: Public<libibverbs::Srq>,
-    pub(super) receiver: Lock<Receiver<D>>,
-    pub(super) capacity: AtomicU32,
+    pub receives: ReceiveQueue<D::Receives>,
+    capacity: AtomicU32,
     pub(super) watch: D::SrqWatch,
     pd: Arc<Pd<D>>,
+    pub(super) users: Users,
+    _use: Use,
 }
 
 impl<D: Driver> Srq<D> {
@@ -61,10 +62,12 @@ impl<D: Driver> Srq<D> {
                     srq,
                     ..Default::default()
                 }),
-                receiver: Lock::new(Receiver::new(Some(new.ring), new.max_sge), pd.sharing()),
+                receives: ReceiveQueue::new(Some(new.ring), new.max_sge, false, pd.sharing()),
                 capacity: new.capacity.into(),
                 watch: new.watch,
                 pd: pd.clone(),
+                users: Users::new(),
+                _use: pd.users.add(User::Srq(new.handle)),
             })
         })
     }
@@ -84,18 +87,19 @@ impl<D: Driver> Srq<D> {
             srq_limit,
             ..Default::default()
         };
-        let mut receiver = self.receiver.lock();
-        let capacity = (receiver
-            .ring
-            .as_mut()
-            .ok_or(Errno::EINVAL)?
-            .modify_srq(kernel, change))
+        let capacity = (self
+            .receives
+            .with_ring(|ring| ring.modify_srq(kernel, change)))
         .map_err(|error| error.explain(|errno| explain::srq(kernel, attr, attr_mask, errno)))?;
         self.capacity.store(capacity, Relaxed);
         if attr_mask & IBV_SRQ_MAX_WR != 0 {
             attr.max_wr = capacity;
         }
         Ok(())
+    }
+
+    pub fn capacity(&self) -> u32 {
+        self.capacity.load(Relaxed)
     }
 
     pub fn query(&self) -> Result<ibv_srq_attr> {
@@ -114,7 +118,11 @@ impl<D: Driver> Srq<D> {
 
     pub fn destroy(&self) -> Result<()> {
         self.public
-            .await_events(self.pd.context.destroy(Object::Srq, self.public.handle())?);
+            .await_events(self.pd.context.destroy_unless_used(
+                Object::Srq,
+                self.public.handle(),
+                &self.users,
+            )?);
         Ok(())
     }
 }

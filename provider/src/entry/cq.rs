@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use triomphe::OffsetArc;
 
-use super::foreign::{ContextArg, Owned, channel_fd, event_fd, object};
+use super::foreign::{ContextArg, FromC, Owned, Pointer, event_fd};
 use super::{created, destroyed, poll, status};
 use crate::abi::sys::*;
 use crate::control::cq::{Cq, CqRequest};
@@ -15,10 +15,10 @@ use crate::flags::check_offered;
 fn request<D: Driver>(
     context: &ContextArg<D>,
     entries: i64,
-    channel: *mut ibv_comp_channel,
+    channel: Pointer<'_, ibv_comp_channel>,
     vector: u32,
 ) -> Result<CqRequest<D>> {
-    let (channel, event_fd) = (channel_fd(context, channel)?, event_fd(context));
+    let (channel, event_fd) = (channel.fd(context)?, event_fd(context));
     Ok(CqRequest {
         entries,
         vector,
@@ -33,7 +33,7 @@ fn request<D: Driver>(
 pub extern "C" fn create_cq<D: Driver>(
     context: ContextArg<D>,
     entries: c_int,
-    channel: *mut ibv_comp_channel,
+    channel: Pointer<'_, ibv_comp_channel>,
     vector: c_int,
 ) -> Option<OffsetArc<Cq<D>>> {
     let result = request(&context, entries.into(), channel, vector as u32)
@@ -43,7 +43,7 @@ pub extern "C" fn create_cq<D: Driver>(
 
 pub extern "C" fn create_cq_ex<D: Driver>(
     context: ContextArg<D>,
-    attr: &ibv_cq_init_attr_ex,
+    attr: &FromC<ibv_cq_init_attr_ex>,
 ) -> Option<OffsetArc<Cq<D>>> {
     let create = || {
         check_offered(
@@ -51,13 +51,13 @@ pub extern "C" fn create_cq_ex<D: Driver>(
             IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD,
             "comp_mask",
         )?;
-        let mut request = request(&context, attr.cqe.into(), attr.channel, attr.comp_vector)?;
+        let mut request = request(&context, attr.cqe.into(), attr.channel(), attr.comp_vector)?;
         request.wc_flags = attr.wc_flags;
         if attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS != 0 {
             request.flags = attr.flags;
         }
         if attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD != 0 {
-            request.domain = Some(object(&context, attr.parent_domain, "parent_domain")?);
+            request.domain = Some(attr.parent_domain().object(&context, "parent_domain")?);
         }
         Cq::create(&context, request, poll::extended_calls::<D>())
     };

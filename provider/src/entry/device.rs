@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use super::foreign::{ContextArg, OutputArg, failed_qp, overflowed_cq};
+use super::foreign::{ContextArg, FromC, OutputArg};
 use super::{given, status};
 use crate::abi::sys::*;
 use crate::abi::verbs::PORT_ACTIVE_SPEED_EX;
@@ -10,10 +10,11 @@ use crate::control::query;
 use crate::driver::Driver;
 use crate::flags::check_known;
 
-pub extern "C" fn query_device_ex<D: Driver>(
+#[allow(unsafe_code)]
+pub unsafe extern "C" fn query_device_ex<D: Driver>(
     context: ContextArg<D>,
     input: Option<&ibv_query_device_ex_input>,
-    attr: OutputArg,
+    attr: OutputArg<{ size_of::<ibv_device_attr>() }>,
     size: usize,
 ) -> c_int {
     let query = || {
@@ -24,26 +25,29 @@ pub extern "C" fn query_device_ex<D: Driver>(
             EINVAL,
             "{size} bytes cannot hold an ibv_device_attr"
         );
-        attr.fill(0, size, &context.query_device()?)
+        // SAFETY: the size came with the structure.
+        unsafe { attr.fill_range(0, size, &context.query_device()?) }
     };
     status("ibv_query_device", &**context, query())
 }
 
+#[allow(unsafe_code)]
 pub extern "C" fn query_port<D: Driver>(
     context: ContextArg<D>,
     port: u8,
-    attr: OutputArg,
+    attr: OutputArg<PORT_ACTIVE_SPEED_EX>,
 ) -> c_int {
     let result = context
         .query_port(port)
         .and_then(|(found, active_speed_ex)| {
-            attr.fill(0, PORT_ACTIVE_SPEED_EX, &found)?;
+            attr.fill(&found)?;
             let room = if context.library.has_active_speed_ex() {
                 size_of::<u32>()
             } else {
                 0
             };
-            attr.fill(PORT_ACTIVE_SPEED_EX, room, &active_speed_ex)
+            // SAFETY: a libibverbs that has the field passes a structure with room for it.
+            unsafe { attr.fill_range(PORT_ACTIVE_SPEED_EX, room, &active_speed_ex) }
         });
     status("ibv_query_port", &**context, result)
 }
@@ -59,15 +63,15 @@ pub extern "C" fn query_rt_values<D: Driver>(
     )
 }
 
-pub extern "C" fn async_event<D: Driver>(context: ContextArg<D>, event: &ibv_async_event) {
+pub extern "C" fn async_event<D: Driver>(context: ContextArg<D>, event: &FromC<ibv_async_event>) {
     trace!(
         "ibv_get_async_event: {}: event type {}",
         **context, event.event_type
     );
-    if let Some(qp) = failed_qp::<D>(event) {
+    if let Some(qp) = event.failed_qp::<D>() {
         qp.saw_fatal_event();
     }
-    if let Some(cq) = overflowed_cq::<D>(event) {
+    if let Some(cq) = event.overflowed_cq::<D>() {
         cq.saw_overflow();
     }
 }

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use triomphe::OffsetArc;
 
-use super::foreign::{ContextArg, Owned, object, optional_object};
+use super::foreign::{ContextArg, FromC, Owned};
 use super::{created, destroyed, given};
 use crate::abi::sys::{ibv_parent_domain_init_attr, ibv_td_init_attr};
 use crate::control::pd::{Pd, Td};
@@ -47,12 +47,12 @@ pub extern "C" fn dealloc_td<D>(td: Owned<Td>) -> c_int {
 
 pub extern "C" fn alloc_parent_domain<D: Driver>(
     context: ContextArg<D>,
-    attr: Option<&ibv_parent_domain_init_attr>,
+    attr: Option<&FromC<ibv_parent_domain_init_attr>>,
 ) -> Option<OffsetArc<Pd<D>>> {
     let result = given(attr, "attr").and_then(|attr| {
         Pd::alloc_parent(
-            object(&context, attr.pd, "pd")?,
-            optional_object(&context, attr.td, "td")?,
+            attr.pd().object(&context, "pd")?,
+            attr.td().optional_object(&context, "td")?,
             attr.comp_mask,
         )
     });

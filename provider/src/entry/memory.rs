@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use triomphe::{ArcBorrow, OffsetArc};
 
-use super::foreign::{ListArg, Owned, object};
+use super::foreign::{ListArg, Owned, Pointer};
 use super::{created, destroyed, given, status};
 use crate::abi::sys::*;
 use crate::abi::verbs::Sge;
@@ -31,7 +31,7 @@ pub extern "C" fn reg_mr<D: Driver>(
 pub extern "C" fn rereg_mr<D: Driver>(
     mr: &Mr<D>,
     flags: u32,
-    pd: *mut ibv_pd,
+    pd: Pointer<'_, ibv_pd>,
     addr: u64,
     length: u64,
     access: u32,
@@ -40,7 +40,7 @@ pub extern "C" fn rereg_mr<D: Driver>(
         require!(flags != 0, EINVAL, "flags names nothing to change");
         mr.reregister(Change {
             pd: (flags & IBV_REREG_MR_CHANGE_PD != 0)
-                .then(|| object(&mr.context, pd, "pd"))
+                .then(|| pd.object(&mr.context, "pd"))
                 .transpose()?,
             range: (flags & IBV_REREG_MR_CHANGE_TRANSLATION != 0).then_some((addr, length)),
             access: (flags & IBV_REREG_MR_CHANGE_ACCESS != 0).then_some(access),
@@ -69,7 +69,8 @@ pub extern "C" fn unimport_mr<D: Driver>(mr: Owned<Mr<D>>) {
     destroyed("ibv_unimport_mr", mr, |_| Ok(()));
 }
 
-pub extern "C" fn advise_mr<D: Driver>(
+#[allow(unsafe_code)]
+pub unsafe extern "C" fn advise_mr<D: Driver>(
     pd: &Pd<D>,
     advice: u32,
     flags: u32,
@@ -77,12 +78,9 @@ pub extern "C" fn advise_mr<D: Driver>(
     count: u32,
 ) -> c_int {
     let advise = || {
-        pd.context.kernel.advise_mr(
-            pd.handle(),
-            advice,
-            flags,
-            ranges.get(check_advice_count(count)?, "sg_list")?,
-        )
+        // SAFETY: the count came with the list.
+        let ranges = unsafe { ranges.get(check_advice_count(count)?, "sg_list") }?;
+        (pd.context.kernel).advise_mr(pd.handle(), advice, flags, ranges)
     };
     status("ibv_advise_mr", pd, advise())
 }

@@ -15,19 +15,23 @@ use crate::flags::check_known;
 
 type Output = ListArg<MaybeUninit<Completion>>;
 
-pub extern "C" fn poll_cq<D: Driver>(cq: &Cq<D>, limit: c_int, out: Output) -> c_int {
+#[allow(unsafe_code)]
+pub unsafe extern "C" fn poll_cq<D: Driver>(cq: &Cq<D>, limit: c_int, out: Output) -> c_int {
     match cq.is_idle() {
         true => 0,
-        false => poll_busy_cq(cq, limit, out),
+        // SAFETY: the arguments are passed on together.
+        false => unsafe { poll_busy_cq(cq, limit, out) },
     }
 }
 
 /// Apart from `poll_cq`, so that an empty poll saves no registers.
 #[inline(never)]
-extern "C" fn poll_busy_cq<D: Driver>(cq: &Cq<D>, limit: c_int, mut out: Output) -> c_int {
+#[allow(unsafe_code)]
+unsafe extern "C" fn poll_busy_cq<D: Driver>(cq: &Cq<D>, limit: c_int, mut out: Output) -> c_int {
     let places = match limit {
         ..=0 => Ok(&mut [][..]),
-        _ => given(out.get_mut(limit as usize), "wc"),
+        // SAFETY: the limit came with the array.
+        _ => given(unsafe { out.get_mut(limit as usize) }, "wc"),
     };
     match places.and_then(|places| cq.poll(places)) {
         Ok(count) => count as c_int,

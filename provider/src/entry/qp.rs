@@ -5,7 +5,7 @@ use std::mem::{MaybeUninit, offset_of};
 
 use triomphe::{Arc, ArcBorrow, OffsetArc};
 
-use super::foreign::{ContextArg, OutputArg, Owned, event_fd, object, optional_object};
+use super::foreign::{ContextArg, FromC, OutputArg, Owned, event_fd};
 use super::{batch, created, destroyed, given, status};
 use crate::abi::libibverbs;
 use crate::abi::sys::*;
@@ -20,7 +20,7 @@ use crate::library::gid_bytes;
 /// `send_ops_flags` is given if the program wants the `ibv_wr_*` calls.
 fn create<D: Driver>(
     pd: Arc<Pd<D>>,
-    attr: &mut ibv_qp_init_attr,
+    attr: &mut FromC<ibv_qp_init_attr>,
     send_ops_flags: Option<u64>,
 ) -> Result<Arc<Qp<D>>> {
     let context = &*pd.context;
@@ -30,9 +30,9 @@ fn create<D: Driver>(
         batch::fill_calls::<D>(&mut public, context.library.layout.qp_mask_offset);
     }
     let request = QpRequest {
-        send_cq: object(context, attr.send_cq, "send_cq")?,
-        recv_cq: object(context, attr.recv_cq, "recv_cq")?,
-        srq: optional_object(context, attr.srq, "srq")?,
+        send_cq: attr.send_cq().object(context, "send_cq")?,
+        recv_cq: attr.recv_cq().object(context, "recv_cq")?,
+        srq: attr.srq().optional_object(context, "srq")?,
         qp_type: attr.qp_type,
         cap: attr.cap,
         signal_all: attr.sq_sig_all != 0,
@@ -40,12 +40,12 @@ fn create<D: Driver>(
         event_fd: event_fd(context),
         pd,
     };
-    Qp::create(request, public).inspect(|qp| attr.cap = qp.cap())
+    Qp::create(request, public).inspect(|qp| *attr.cap_mut() = qp.cap())
 }
 
 pub extern "C" fn create_qp<D: Driver>(
     pd: ArcBorrow<'_, Pd<D>>,
-    attr: Option<&mut ibv_qp_init_attr>,
+    attr: Option<&mut FromC<ibv_qp_init_attr>>,
 ) -> Option<OffsetArc<Qp<D>>> {
     created(
         "ibv_create_qp",
@@ -56,7 +56,7 @@ pub extern "C" fn create_qp<D: Driver>(
 
 pub extern "C" fn create_qp_ex<D: Driver>(
     context: ContextArg<D>,
-    attr: &mut ibv_qp_init_attr_ex,
+    attr: &mut FromC<ibv_qp_init_attr_ex>,
 ) -> Option<OffsetArc<Qp<D>>> {
     let mut create = || {
         let has = |bit| attr.comp_mask & bit != 0;
@@ -76,32 +76,12 @@ pub extern "C" fn create_qp_ex<D: Driver>(
             EINVAL,
             "comp_mask lacks IBV_QP_INIT_ATTR_PD"
         );
-        let ibv_qp_init_attr_ex {
-            qp_context,
-            send_cq,
-            recv_cq,
-            srq,
-            cap,
-            qp_type,
-            sq_sig_all,
-            ..
-        } = *attr;
-        let mut classic = ibv_qp_init_attr {
-            qp_context,
-            send_cq,
-            recv_cq,
-            srq,
-            cap,
-            qp_type,
-            sq_sig_all,
-        };
         let send_ops_flags = has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).then_some(attr.send_ops_flags);
         create(
-            object(&context, attr.pd, "pd")?,
-            &mut classic,
+            attr.pd().object(&context, "pd")?,
+            attr.classic(),
             send_ops_flags,
         )
-        .inspect(|_| attr.cap = classic.cap)
     };
     created("ibv_create_qp_ex", &**context, create())
 }
@@ -122,7 +102,8 @@ pub extern "C" fn modify_qp<D: Driver>(qp: &Qp<D>, attr: Option<&ibv_qp_attr>, m
 
 pub extern "C" fn query_qp<D: Driver>(
     qp: &Qp<D>,
-    attr: OutputArg,
+    // Programs built before `rate_limit` was appended have no room for it.
+    attr: OutputArg<{ offset_of!(ibv_qp_attr, rate_limit) }>,
     mask: u32,
     init_attr: Option<&mut MaybeUninit<ibv_qp_init_attr>>,
 ) -> c_int {
@@ -130,8 +111,7 @@ pub extern "C" fn query_qp<D: Driver>(
         if let Some(init_attr) = init_attr {
             init_attr.write(init);
         }
-        // Programs built before `rate_limit` was appended have no room for it.
-        attr.fill(0, offset_of!(ibv_qp_attr, rate_limit), &found)
+        attr.fill(&found)
     });
     status("ibv_query_qp", qp, result)
 }

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use triomphe::{ArcBorrow, OffsetArc};
 
-use super::foreign::{ContextArg, OutputArg, Owned, event_fd, object};
+use super::foreign::{ContextArg, FromC, OutputArg, Owned, event_fd};
 use super::{created, destroyed, given, status};
 use crate::abi::sys::*;
 use crate::control::pd::Pd;
@@ -24,7 +24,7 @@ pub extern "C" fn create_srq<D: Driver>(
 
 pub extern "C" fn create_srq_ex<D: Driver>(
     context: ContextArg<D>,
-    init: &mut ibv_srq_init_attr_ex,
+    init: &mut FromC<ibv_srq_init_attr_ex>,
 ) -> Option<OffsetArc<Srq<D>>> {
     let mut create = || {
         // A basic SRQ has no use for a CQ or an XRC domain, and hardware ignores them too.
@@ -40,12 +40,8 @@ pub extern "C" fn create_srq_ex<D: Driver>(
             EINVAL,
             "comp_mask lacks IBV_SRQ_INIT_ATTR_PD"
         );
-        Srq::create(
-            &object(&context, init.pd, "pd")?,
-            &mut init.attr,
-            init.srq_context,
-            event_fd(&context),
-        )
+        let (pd, srq_context) = (init.pd().object(&context, "pd")?, init.srq_context);
+        Srq::create(&pd, init.attr_mut(), srq_context, event_fd(&context))
     };
     created("ibv_create_srq_ex", &**context, create())
 }
@@ -62,12 +58,14 @@ pub extern "C" fn modify_srq<D: Driver>(
     )
 }
 
-pub extern "C" fn query_srq<D: Driver>(srq: &Srq<D>, attr: OutputArg) -> c_int {
+pub extern "C" fn query_srq<D: Driver>(
+    srq: &Srq<D>,
+    attr: OutputArg<{ size_of::<ibv_srq_attr>() }>,
+) -> c_int {
     status(
         "ibv_query_srq",
         srq,
-        srq.query()
-            .and_then(|found| attr.fill(0, size_of_val(&found), &found)),
+        srq.query().and_then(|found| attr.fill(&found)),
     )
 }
 

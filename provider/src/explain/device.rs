@@ -1,11 +1,13 @@
 //! What sysfs says about a device: its counters and its GIDs.
 
 use std::ffi::CStr;
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use crate::abi::sys::ibv_ah_attr;
 use crate::error::Errno;
+use crate::kernel;
 use crate::library::gid_bytes;
 use crate::log::{self, Level};
 
@@ -60,15 +62,24 @@ impl Device {
         counters
     }
 
-    /// The counters that have risen since the device was opened, such as `rcvd_rnr_err +7`.
-    pub(super) fn moved_counters(&self) -> Vec<String> {
-        // The kernel serves a reading again until it is this many milliseconds old.
+    /// The kernel serves a reading of the counters again until it is `lifespan` milliseconds old.
+    pub(super) fn await_fresh_counters(&self) {
         let lifespan = self
             .read("hw_counters/lifespan")
             .and_then(|text| text.parse::<u64>().ok());
-        std::thread::sleep(std::time::Duration::from_millis(
+        kernel::sleep(Duration::from_millis(
             lifespan.map_or(0, |ms| ms.min(20) + 10),
         ));
+    }
+
+    /// How many RNR NAKs the device's QPs have received. None unless the log is on.
+    pub fn rnr_naks(&self) -> Option<u64> {
+        log::enabled(Level::Error).then(|| self.read("hw_counters/rcvd_rnr_err")?.parse().ok())?
+    }
+
+    /// The counters that have risen since the device was opened, such as `rcvd_rnr_err +7`.
+    pub(super) fn moved_counters(&self) -> Vec<String> {
+        self.await_fresh_counters();
         let pairs = self.counters().into_iter().zip(&self.counters_at_open);
         pairs
             .filter(|((_, now), (_, then))| now > then)
@@ -81,6 +92,24 @@ impl Device {
             .parse()
             .ok()
             .filter(|gid: &Ipv6Addr| !gid.is_unspecified())
+    }
+
+    /// Whether another RDMA device of this host has the address.
+    fn sibling_has(&self, address: IpAddr) -> bool {
+        let entries = std::fs::read_dir("/sys/class/infiniband")
+            .into_iter()
+            .flatten()
+            .flatten();
+        let mut devices = entries.map(|entry| Self {
+            name: entry.file_name().to_string_lossy().into(),
+            port: entry.path().join("ports/1"),
+            counters_at_open: Vec::new(),
+        });
+        let has_it = |device: &Self| {
+            (0..=u8::MAX)
+                .any(|index| device.gid(index).map(|gid| gid.to_canonical()) == Some(address))
+        };
+        devices.any(|device| device.name != self.name && has_it(&device))
     }
 
     fn gids(&self) -> String {
@@ -113,6 +142,9 @@ pub fn address(device: &Device, attr: &ibv_ah_attr, errno: Errno) -> Option<Stri
         Some(source) if source.is_ipv4() != destination.is_ipv4() => Some(format!(
             "grh.sgid_index {index} is {source} and grh.dgid is {destination}; both must be IPv4 or both IPv6 ({})",
             device.gids()
+        )),
+        Some(source) if errno == Errno::ETIMEDOUT && source.is_ipv4() && device.sibling_has(destination) => Some(format!(
+            "grh.dgid {destination} is this host's own, on another device, and Linux ignores ARP from its own address {source}; set the sysctls net.ipv4.conf.IFACE.accept_local=1 and rp_filter=0 on both interfaces, and net.ipv4.conf.all.rp_filter=0"
         )),
         Some(source) => matches!(errno, Errno::ETIMEDOUT | Errno::ENETUNREACH | Errno::EHOSTUNREACH | Errno::ENODATA | Errno::ENODEV)
             .then(|| format!("grh.dgid {destination} cannot be reached from {source} (grh.sgid_index {index}); try ping, or `ferroce doctor`")),

@@ -16,6 +16,49 @@ fn pinned_kib() -> Option<u64> {
         .ok()
 }
 
+/// What `/proc/self/maps` shows to be wrong with a range that the kernel could not pin.
+fn mapping_fault(region: &Region, errno: Errno) -> Option<String> {
+    let maps = std::fs::read("/proc/self/maps").ok()?;
+    let maps = String::from_utf8_lossy(&maps);
+    let (mut next, end) = (region.addr, region.addr.checked_add(region.length)?);
+    let (writes, mut file) = (region.access & Region::WRITING != 0, None);
+    for line in maps.lines() {
+        // The range, the permissions, the offset, the device, the inode and the path.
+        let mut fields = line.splitn(6, ' ');
+        let (from, to) = fields.next()?.split_once('-')?;
+        let [from, to] = [from, to].map(|bound| u64::from_str_radix(bound, 16).unwrap_or(0));
+        if next >= end || from > next {
+            break;
+        } else if to <= next {
+            continue;
+        }
+        let (permissions, path) = (fields.next()?, fields.nth(3).unwrap_or_default().trim());
+        if writes && !permissions.contains('w') {
+            return Some(format!(
+                "the memory at {next:#x} is read-only, and the access allows writing"
+            ));
+        } else if permissions.starts_with("--") {
+            return Some(format!("the memory at {next:#x} is mapped with PROT_NONE"));
+        } else if permissions.ends_with('s') && path.starts_with('/') {
+            file.get_or_insert(path);
+        }
+        next = to;
+    }
+    if next < end {
+        return Some(format!("nothing is mapped at {next:#x}"));
+    }
+    let which = match errno {
+        Errno::EFAULT => {
+            "a file mapping cannot be pinned if it is shared and writable, or past the file's end"
+        }
+        _ => "a file mapping cannot be pinned on a DAX file system",
+    };
+    Some(format!(
+        "the range maps {}: {which}; use a file on tmpfs, or IBV_ACCESS_ON_DEMAND",
+        file?
+    ))
+}
+
 pub fn reg_mr(region: &Region, errno: Errno) -> Option<String> {
     let Region {
         addr,
@@ -25,6 +68,14 @@ pub fn reg_mr(region: &Region, errno: Errno) -> Option<String> {
         ..
     } = *region;
     let writes_remotely = access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC) != 0;
+    // Pinning a DAX mapping gives EOPNOTSUPP, as do rights that only some kernels have.
+    let pinning_failed = errno == Errno::EFAULT
+        || errno == Errno::EOPNOTSUPP
+            && access & !(Region::WRITING | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_RELAXED_ORDERING)
+                == 0;
+    if pinning_failed && let Some(fault) = mapping_fault(region, errno) {
+        return Some(format!("cannot pin {length} bytes at {addr:#x}: {fault}"));
+    }
     Some(match errno {
         Errno::ENOMEM | Errno::EPERM => {
             let limit = locked_memory_limit()?;
@@ -36,9 +87,7 @@ pub fn reg_mr(region: &Region, errno: Errno) -> Option<String> {
                 pinned_kib().unwrap_or(0)
             )
         }
-        Errno::EFAULT => format!(
-            "{length} bytes at {addr:#x} are not all mapped, or are read-only and the access allows writing"
-        ),
+        Errno::EFAULT => format!("the kernel cannot pin the {length} bytes at {addr:#x}"),
         Errno::EINVAL if writes_remotely && access & IBV_ACCESS_LOCAL_WRITE == 0 => {
             "IBV_ACCESS_REMOTE_WRITE and IBV_ACCESS_REMOTE_ATOMIC need IBV_ACCESS_LOCAL_WRITE too"
                 .into()

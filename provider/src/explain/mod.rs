@@ -3,27 +3,34 @@
 
 mod completion;
 mod device;
+mod history;
 mod limits;
 mod memory;
 pub mod names;
 mod transition;
+mod users;
 
 use std::net::Ipv6Addr;
 
-pub use completion::status;
+pub use completion::{Circumstances, IWARP_DOES_NOT_RETRY, key_fault};
 pub use device::{Device, address, port};
+pub use history::History;
 pub use limits::{create_cq, create_qp, srq};
 pub use memory::reg_mr;
 pub use transition::modify_qp;
+pub use users::{NO_USERS, Use, User, Users};
 
 use crate::abi::sys::{IBV_QPT_UD, ibv_qp_type};
 use crate::error::{Errno, Error};
 use crate::kernel::Object;
 
-pub fn destroy(object: Object, errno: Errno) -> Option<String> {
+pub fn destroy(object: Object, users: &Users, errno: Errno) -> Option<String> {
+    if let Some(named) = users.still_in_use().filter(|_| errno == Errno::EBUSY) {
+        return Some(named);
+    }
     let cause = match (object, errno) {
         (Object::Pd, Errno::EBUSY) => {
-            "a QP, SRQ, MR, window or AH still uses it; destroy those first"
+            "an object that was made through another import of it still uses it"
         }
         (Object::Cq | Object::Srq, Errno::EBUSY) => "a QP still uses it; destroy the QP first",
         (Object::Qp, Errno::EBUSY) => "it is still attached to a multicast group; detach it first",

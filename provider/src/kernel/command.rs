@@ -24,7 +24,6 @@ pub struct Command<'a> {
 }
 
 impl<'a> Command<'a> {
-    #[inline(always)]
     pub fn new(object: sys::uverbs_default_objects, method: u32) -> Self {
         let header = ib_uverbs_ioctl_hdr {
             object_id: object as u16,
@@ -39,7 +38,6 @@ impl<'a> Command<'a> {
     }
 
     /// A command that has no ioctl method of its own.
-    #[inline(always)]
     pub fn invoke(command: u32, request: &'a impl Plain, response: &'a mut impl Plain) -> Self {
         let mut this = Self::new(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_INVOKE_WRITE);
         this.value(UVERBS_ATTR_WRITE_CMD, u64::from(command))
@@ -48,7 +46,6 @@ impl<'a> Command<'a> {
         this
     }
 
-    #[inline(always)]
     fn push(&mut self, id: u32, length: usize, data: u64) -> &mut Self {
         self.attributes[usize::from(self.header.num_attrs)].write(ib_uverbs_attr {
             attr_id: id as u16,
@@ -63,12 +60,10 @@ impl<'a> Command<'a> {
     }
 
     /// The handle of an object or a descriptor.
-    #[inline(always)]
     pub fn handle(&mut self, id: u32, handle: impl Into<i64>) -> &mut Self {
         self.push(id, 0, handle.into() as u64)
     }
 
-    #[inline(always)]
     pub fn optional_handle(&mut self, id: u32, handle: Option<impl Into<i64>>) -> &mut Self {
         match handle {
             Some(handle) => self.handle(id, handle),
@@ -77,24 +72,20 @@ impl<'a> Command<'a> {
     }
 
     /// An input of up to eight bytes, which travels in the attribute itself.
-    #[inline(always)]
     pub fn value<T: Plain>(&mut self, id: u32, value: T) -> &mut Self {
         const { assert!(size_of::<T>() <= size_of::<u64>()) };
         self.bytes(id, std::slice::from_ref(&value))
     }
 
-    #[inline(always)]
     pub fn input<T: Plain>(&mut self, id: u32, input: &'a T) -> &mut Self {
         self.input_list(id, std::slice::from_ref(input))
     }
 
-    #[inline(always)]
     pub fn input_list<T: Plain>(&mut self, id: u32, input: &'a [T]) -> &mut Self {
         self.bytes(id, input)
     }
 
     /// Keeps a pointer to `input` if that is longer than eight bytes.
-    #[inline(always)]
     fn bytes<T: Plain>(&mut self, id: u32, input: &[T]) -> &mut Self {
         let mut data = 0_u64;
         match size_of_val(input) {
@@ -112,12 +103,10 @@ impl<'a> Command<'a> {
         }
     }
 
-    #[inline(always)]
     pub fn output<T: Plain>(&mut self, id: u32, output: &'a mut T) -> &mut Self {
         self.output_list(id, std::slice::from_mut(output))
     }
 
-    #[inline(always)]
     pub fn output_list<T: Plain>(&mut self, id: u32, output: &'a mut [T]) -> &mut Self {
         match size_of_val(output) {
             0 => self,
@@ -126,7 +115,6 @@ impl<'a> Command<'a> {
     }
 
     /// The driver's own input, when that is the address of a buffer for it to fill.
-    #[inline(always)]
     pub fn output_by_address<T: Plain>(&mut self, id: u32, output: &'a mut T) -> &mut Self {
         match size_of::<T>() {
             0 => self,
@@ -134,7 +122,6 @@ impl<'a> Command<'a> {
         }
     }
 
-    #[inline(always)]
     pub fn run(&mut self, kernel: Kernel) -> Result<()> {
         let attributes = usize::from(self.header.num_attrs) * size_of::<ib_uverbs_attr>();
         self.header.length = (size_of::<ib_uverbs_ioctl_hdr>() + attributes) as u16;
@@ -153,7 +140,6 @@ impl<'a> Command<'a> {
     }
 
     /// Runs a method whose attribute `id` receives the handle of a new object.
-    #[inline(always)]
     pub fn create(&mut self, kernel: Kernel, id: u32) -> Result<u32> {
         let index = usize::from(self.header.num_attrs);
         self.handle(id, 0).run(kernel)?;
@@ -169,7 +155,6 @@ impl<'a> Command<'a> {
 
 impl Kernel {
     /// Runs a command that carries no driver data.
-    #[inline(always)]
     pub(super) fn invoke<R: Plain + Default>(
         self,
         command: u32,

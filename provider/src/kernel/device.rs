@@ -88,6 +88,11 @@ impl Kernel {
         Ok(response)
     }
 
+    /// In bytes.
+    pub fn active_mtu(self) -> Result<u32> {
+        Ok(128 << u32::from(self.query_port(1)?.active_mtu).min(IBV_MTU_4096))
+    }
+
     pub fn query_gid(self, port: u8, index: u8) -> Result<[u8; 16]> {
         // A `struct ib_uverbs_gid_entry`, which starts with the GID.
         let mut entry = [[0_u8; 16]; 2];

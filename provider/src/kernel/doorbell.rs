@@ -19,7 +19,6 @@ struct Written {
 }
 
 impl Kernel {
-    #[inline(always)]
     pub fn ring_doorbell(self, qp_handle: u32) -> Result<()> {
         let mut response = ib_uverbs_post_send_resp::default();
         let command = Written {

@@ -18,6 +18,14 @@ pub struct Region {
     pub access: u32,
 }
 
+impl Region {
+    /// The rights for which the kernel pins pages writable.
+    pub const WRITING: u32 = IBV_ACCESS_LOCAL_WRITE
+        | IBV_ACCESS_REMOTE_WRITE
+        | IBV_ACCESS_REMOTE_ATOMIC
+        | IBV_ACCESS_MW_BIND;
+}
+
 impl Kernel {
     pub fn alloc_pd(self) -> Result<u32> {
         self.invoke(IB_USER_VERBS_CMD_ALLOC_PD, &ib_uverbs_alloc_pd::default())

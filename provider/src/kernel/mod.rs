@@ -16,7 +16,7 @@ pub use device::{Object, Undo};
 pub use memory::Region;
 pub use queues::{CqSpec, QpSpec, SrqSpec};
 pub use system::{
-    can_map, coarse_now, is_readable, locked_memory_limit, now, read_own_memory, release,
+    can_map, coarse_now, is_readable, locked_memory_limit, now, read_own_memory, release, sleep,
 };
 pub use thread::spawn_thread;
 pub use write::write_to_stderr;

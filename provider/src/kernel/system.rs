@@ -105,6 +105,17 @@ pub fn is_readable(fd: RawFd) -> bool {
     entry.revents & libc::POLLIN != 0
 }
 
+/// Unlike `std::thread::sleep`, this is no point at which `pthread_cancel` ends a thread.
+#[allow(unsafe_code)]
+pub fn sleep(duration: std::time::Duration) {
+    let mut left = *nix::sys::time::TimeSpec::from(duration).as_ref();
+    let left = &raw mut left;
+    // SAFETY: the kernel reads the time from `left`, and writes there what a signal cut off.
+    while Errno::result(unsafe { libc::syscall(libc::SYS_nanosleep, left, left) })
+        == Err(Errno::EINTR)
+    {}
+}
+
 /// None if there is no limit.
 pub fn locked_memory_limit() -> Option<u64> {
     let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;

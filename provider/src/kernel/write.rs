@@ -9,7 +9,6 @@ use nix::errno::Errno;
 /// # Safety
 ///
 /// `length` bytes can be read at `bytes`, and whatever they ask of the descriptor is sound.
-#[inline(always)]
 pub(super) unsafe fn write(fd: RawFd, bytes: *const u8, length: usize) -> nix::Result<usize> {
     // SAFETY: the caller's promise.
     Errno::result(unsafe { libc::syscall(libc::SYS_write, fd, bytes, length) })

@@ -1,5 +1,8 @@
 //! A send request as both posting interfaces describe it, and the one validation that both pass.
 
+mod wqe;
+
+pub use self::wqe::Wqe;
 use crate::abi::sys::{self, *};
 use crate::abi::verbs::{self, Sge, WR_ATOMIC_WRITE, WR_FLUSH};
 use crate::error::Result;
@@ -38,7 +41,6 @@ impl Opcodes {
         Self(self.0 | other.0)
     }
 
-    #[inline(always)]
     pub const fn contains(self, opcode: u32) -> bool {
         opcode < u32::BITS && self.0 >> opcode & 1 != 0
     }
@@ -106,7 +108,6 @@ pub struct Limits {
 }
 
 impl Limits {
-    #[inline(always)]
     pub fn check_request(&self, request: Request) -> Result<Request> {
         let (Request { opcode, flags, .. }, qp_type) = (request, self.qp_type);
         require!(
@@ -124,19 +125,6 @@ impl Limits {
         })
     }
 
-    /// Comes before the list is read, since a wild count means a list that is not there.
-    #[inline(always)]
-    pub fn check_sge_count(&self, count: i64) -> Result<usize> {
-        check_count(count, self.max_sge, "max_send_sge")
-    }
-
-    /// Pieces of inline data take no SGE each, so only a count that cannot fit is refused.
-    #[inline(always)]
-    pub fn check_piece_count(&self, count: i64) -> Result<usize> {
-        check_count(count, self.max_inline.max(self.max_sge), "max_inline_data")
-    }
-
-    #[inline(always)]
     pub fn check_inline(&self, opcode: u32, length: u64) -> Result<u32> {
         let limit = self.max_inline;
         require!(
@@ -154,7 +142,6 @@ impl Limits {
     }
 }
 
-#[inline(always)]
 fn check_operands(operands: Operands) -> Result<()> {
     match operands {
         Operands::None | Operands::Remote { .. } => {}
@@ -205,12 +192,11 @@ fn check_operands(operands: Operands) -> Result<()> {
     Ok(())
 }
 
-#[inline(always)]
 pub fn check_access(access: u32, field: &'static str) -> Result<()> {
     check_known(access, verbs::ACCESS_KNOWN, field)
 }
 
-#[inline(always)]
+/// Comes before a list is read, since a wild count means a list that is not there.
 pub fn check_count(count: i64, limit: u32, field: &'static str) -> Result<usize> {
     require!(
         count as u64 <= limit.into(),
@@ -221,7 +207,6 @@ pub fn check_count(count: i64, limit: u32, field: &'static str) -> Result<usize>
 }
 
 /// Cannot wrap: the count was checked, and is far below 2^32.
-#[inline(always)]
 pub fn total_length(sges: &[Sge]) -> u64 {
     match sges {
         [only] => only.length.into(),
@@ -229,7 +214,6 @@ pub fn total_length(sges: &[Sge]) -> u64 {
     }
 }
 
-#[inline(always)]
 pub fn check_message_length(length: u64) -> Result<u32> {
     require!(
         length <= MAX_MESSAGE,
@@ -240,7 +224,6 @@ pub fn check_message_length(length: u64) -> Result<u32> {
 }
 
 /// The rules that depend on all of a request's data having been given.
-#[inline(always)]
 pub fn check_operand_length(opcode: u32, length: u32) -> Result<()> {
     if Opcodes::ATOMICS
         .and(Opcodes::of(&[WR_ATOMIC_WRITE]))

@@ -38,7 +38,7 @@ proptest! {
 
     #[test]
     fn a_count_is_accepted_only_within_the_limit(count in prop_oneof![-3..8_i64, any::<i32>().prop_map(i64::from), any::<i64>()]) {
-        let accepted = limits(IBV_QPT_RC, 0).check_sge_count(count).ok();
+        let accepted = check_count(count, 4, "max_send_sge").ok();
         prop_assert_eq!(accepted, (0..=4).contains(&count).then_some(count as usize));
     }
 

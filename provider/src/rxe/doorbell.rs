@@ -1,7 +1,10 @@
 //! When a send needs the doorbell, a system call that costs some thirty times the rest of a post.
 
-use super::send::SendQueue;
+use std::ops::RangeInclusive;
+
+use super::wqe::SendQueue;
 use crate::abi::rxe::{STATE_PENDING, send::PROGRESS};
+use crate::abi::sys::{IBV_QPT_RC, ibv_qp_type};
 use crate::ring::from_word;
 use crate::ring::order::{Ownership, after_publishing};
 
@@ -16,22 +19,34 @@ pub enum Requester {
     Worker,
 }
 
+/// The releases of Linux whose sources [`Requester::will_reach`] is argued from. A later one might
+/// break the argument and hang sends for good, so it gets every doorbell until it has been read.
+const PROVEN: RangeInclusive<(u32, u32)> = (6, 12)..=(7, 2);
+
 impl Requester {
-    /// Going by the version is safe with backports too: an older number only costs doorbells.
-    pub fn of(release: (u32, u32)) -> Self {
+    /// `has_atomic_write` is asked only of an old release. That operation came in Linux 6.2, so
+    /// it shows a driver that was backported, as RHEL's is.
+    pub fn of(release: (u32, u32), has_atomic_write: impl FnOnce() -> bool) -> Self {
         let unlock_then_lock_is_a_fence =
             cfg!(any(target_arch = "x86_64", target_arch = "aarch64"));
-        if release >= (6, 12) && unlock_then_lock_is_a_fence {
+        if PROVEN.contains(&release) && unlock_then_lock_is_a_fence {
             Self::Worker
-        } else if release >= (6, 1) {
+        } else if release >= (6, 1) || has_atomic_write() {
             Self::Unproven
         } else {
             Self::IgnoresFailedQps
         }
     }
 
+    /// Only RC may go without. A requester with too many packets in flight sets `need_req_skb`
+    /// with no lock held, and if all were freed just before, no destructor sees the flag. On RC an
+    /// acknowledgement or the retry timer runs it again; on UC and UD only the next doorbell does.
+    pub fn may_skip_doorbells(self, qp_type: ibv_qp_type) -> bool {
+        self == Self::Worker && qp_type == IBV_QPT_RC
+    }
+
     /// Whether the kernel is bound to reach the entries just published, `first` up to `end`,
-    /// without a doorbell. It is, if it has yet to finish with the entry before them.
+    /// without a doorbell. A `Worker` is, if it has yet to finish with the entry before them.
     ///
     /// The argument is for `rxe_req.c`, `rxe_comp.c` and `rxe_task.c` of Linux 6.12 and 7.2, which
     /// agree on all of it. Call the earlier entry P. Either P's poster rings, now or once it has
@@ -44,7 +59,7 @@ impl Requester {
     ///   barrier on x86-64 and aarch64. If we did not see its store, it sees ours.
     /// - **Waiting at P** for a fence, a read or atomic credit, the PSN window or socket buffers.
     ///   A doorbell would only run into the same wait. What ends it (`do_complete`, `complete_ack`,
-    ///   an acknowledgement, the buffer's destructor) runs the requester again: the first case.
+    ///   an acknowledgement) runs the requester again: the first case.
     /// - **Retries and RNR waits.** `req_retry` sets entries back to `posted`, from inside the
     ///   requester, which then sends them again: the first case. During an RNR wait the requester
     ///   goes on with new entries, so P is `pending` and we ring; the timer schedules the retry.
@@ -60,15 +75,12 @@ impl Requester {
     /// Linux 5.10 and 6.1 run the requester inside the doorbell and the completer apart from it,
     /// with no lock around the wait flags that they share, and roll an entry's state back when
     /// sending fails. There a later doorbell may be all that restarts the queue: always ring.
-    #[inline(always)]
-    pub fn will_reach(self, queue: &SendQueue, first: u32, end: u32) -> bool {
-        self == Self::Worker
-            && after_publishing(|| {
-                let previous = queue.slot(first.wrapping_sub(1));
-                let [_, state] =
-                    from_word::<[u32; 2]>(Ownership(previous.word::<PROGRESS>()).get());
-                let waiting = queue.distance(queue.outgoing().1.get(), end);
-                state < STATE_PENDING && waiting > queue.distance(first, end)
-            })
+    pub fn will_reach(queue: &SendQueue, first: u32, end: u32) -> bool {
+        after_publishing(|| {
+            let previous = queue.slot(first.wrapping_sub(1));
+            let [_, state] = from_word::<[u32; 2]>(Ownership(previous.word::<PROGRESS>()).get());
+            let waiting = queue.distance(queue.outgoing().1.get(), end);
+            state < STATE_PENDING && waiting > queue.distance(first, end)
+        })
     }
 }

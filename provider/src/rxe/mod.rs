@@ -3,15 +3,20 @@
 mod address;
 mod attachment;
 mod completion;
+mod connections;
 mod datagram;
 mod doorbell;
+mod fence;
 mod large;
+mod last_ack;
 mod queue;
 mod receive;
 mod send;
+mod status;
 #[cfg(test)]
 mod tests;
 mod watch;
+mod wqe;
 
 use std::ffi::CStr;
 
@@ -23,7 +28,7 @@ use self::doorbell::Requester;
 use self::large::LargeCqs;
 use self::queue::{Queue, SharedQueue};
 use self::receive::Receives;
-use self::send::Sends;
+use self::send::{Sends, Shared};
 use self::watch::Watch;
 use crate::abi::rxe::{self, MapInfo, SrqResponse};
 use crate::abi::sys::*;
@@ -48,7 +53,6 @@ impl Driver for Rxe {
     const ABI_VERSIONS: (u32, u32) = rxe::ABI_VERSIONS;
     const MAX_INLINE: u32 = rxe::MAX_INLINE;
     const PROGRAM_SETS_STATE: bool = true;
-    const HAS_ATOMIC_WRITE: bool = true;
     type UnusedData = ();
 
     type Completions = Completions;
@@ -61,7 +65,11 @@ impl Driver for Rxe {
     fn open(kernel: Kernel) -> Result<Self> {
         Ok(Self {
             kernel,
-            requester: Requester::of(kernel::release()),
+            requester: Requester::of(kernel::release(), || {
+                (kernel.query_device()).is_ok_and(|device| {
+                    device.device_cap_flags_ex & verbs::DEVICE_ATOMIC_WRITE != 0
+                })
+            }),
             large_cqs: Arc::try_new(LargeCqs::default())?,
         })
     }
@@ -142,21 +150,25 @@ impl Driver for Rxe {
                 attachment.receive_datagrams(qp_num, receives)?;
             }
         }
-        let handle = qp.keep();
-        let watch = Watch::new(
-            self.kernel,
-            handle,
-            self.requester,
-            sends.clone(),
-            receives.clone(),
+        let (kernel, qp_type, requester) = (self.kernel, spec.qp_type, self.requester);
+        let watch = Watch {
+            kernel,
+            handle: qp.handle,
+            qp_num,
+            qp_type,
+            requester,
+            sends: sends.clone(),
+            shared: Arc::try_new(Shared::default())?,
+            receives: receives.clone(),
+            srq: attached.srq.cloned(),
+            connection: None.into(),
+            doorbell_owed: false.into(),
             attachment,
-        );
-        let (sends, receives) = (
-            Sends::new(sends, self.requester),
-            receives.map(Receives::new),
-        );
+        };
+        let sends = Sends::new(kernel, sends, qp_type, requester, watch.shared.clone())?;
+        let receives = receives.map(|queue| Receives::new(queue, qp_type, cap.max_recv_sge));
         Ok(NewQp {
-            handle,
+            handle: qp.keep(),
             qp_num,
             cap,
             sends,
@@ -174,7 +186,7 @@ impl Driver for Rxe {
             handle: srq.keep(),
             capacity: queue.capacity(),
             max_sge,
-            ring: Receives::new(queue).shared_as(watch.clone()),
+            ring: Receives::of_srq(queue, max_sge, watch.clone()),
             watch,
         })
     }

@@ -77,28 +77,23 @@ impl<const FIXED: usize> Queue<FIXED> {
     }
 
     /// One slot stays unused, so that a full ring differs from an empty one.
-    #[inline(always)]
     pub fn capacity(&self) -> u32 {
         self.slots.mask()
     }
 
-    #[inline(always)]
     pub fn wrap(&self, index: u32) -> u32 {
         index & self.slots.mask()
     }
 
-    #[inline(always)]
     pub fn distance(&self, from: u32, to: u32) -> u32 {
         self.wrap(to.wrapping_sub(from))
     }
 
-    #[inline(always)]
     pub fn slot(&self, index: u32) -> Slot<'_, FIXED> {
         self.slots.slot(index)
     }
 
     /// The producer and consumer indices of a ring that we fill.
-    #[inline(always)]
     pub fn outgoing(&self) -> (Ours<'_>, Theirs<'_>) {
         (
             Ours(self.slots.mapping.header::<PRODUCER>()),
@@ -107,7 +102,6 @@ impl<const FIXED: usize> Queue<FIXED> {
     }
 
     /// The producer and consumer indices of a ring that the kernel fills.
-    #[inline(always)]
     pub fn incoming(&self) -> (Theirs<'_>, Ours<'_>) {
         (
             Theirs(self.slots.mapping.header::<PRODUCER>()),
@@ -115,10 +109,21 @@ impl<const FIXED: usize> Queue<FIXED> {
         )
     }
 
-    #[inline(always)]
     pub fn is_empty(&self) -> bool {
         let (producer, consumer) = self.incoming();
         producer.get() == consumer.get()
+    }
+
+    /// The entries from the consumer index up to the producer index.
+    pub fn outstanding(&self) -> impl Iterator<Item = Slot<'_, FIXED>> {
+        let (producer, consumer) = self.incoming();
+        let first = consumer.get();
+        (0..self.distance(first, producer.get()))
+            .map(move |ahead| self.slot(first.wrapping_add(ahead)))
+    }
+
+    pub fn every_slot(&self) -> impl Iterator<Item = Slot<'_, FIXED>> {
+        (0..=self.capacity()).map(|index| self.slot(index))
     }
 
     pub fn len(&self) -> u32 {
@@ -157,19 +162,16 @@ impl<const FIXED: usize> Resizable<FIXED> {
     }
 
     /// None until [`Self::recover`] succeeds.
-    #[inline(always)]
     pub fn mapped(&self) -> Option<&Queue<FIXED>> {
         self.unmapped.is_none().then_some(&self.queue)
     }
 
     /// The kernel leaves a ring empty when it replaces it, so reading an old one is harmless.
-    #[inline(always)]
     pub fn last_mapped(&self) -> &Queue<FIXED> {
         &self.queue
     }
 
     /// Maps the kernel's present ring, if that is still to do.
-    #[inline(always)]
     pub fn recover(&mut self) -> Result<&Queue<FIXED>> {
         if self.unmapped.is_some() {
             self.map_replacement()?;

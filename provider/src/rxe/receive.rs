@@ -2,44 +2,54 @@
 
 use super::queue::{Queue, Resizable, SharedQueue};
 use crate::abi::rxe::{MapInfo, Transfer, receive::*};
-use crate::abi::sys::{IBV_SRQ_MAX_WR, ib_uverbs_modify_srq};
+use crate::abi::sys::{IBV_QPT_RC, IBV_SRQ_MAX_WR, ib_uverbs_modify_srq, ibv_qp_type};
 use crate::abi::verbs::Sge;
 use crate::driver::ReceiveRing;
 use crate::error::{Errno, Result};
 use crate::kernel::Kernel;
-use crate::ring::Slot;
 
 pub type ReceiveQueue = Queue<DATA>;
 
-pub struct Receives(Resizable<DATA>);
-
-impl Receives {
-    pub fn new(queue: ReceiveQueue) -> Self {
-        Self(Resizable::new(queue))
-    }
-
-    pub fn shared_as(self, shared: SharedQueue<DATA>) -> Self {
-        Self(self.0.shared_as(shared))
-    }
+pub struct Receives {
+    ring: Resizable<DATA>,
+    /// The least length that a WQE claims. The kernel reports a message that is over the claimed
+    /// length as it does a bad lkey, and one that runs out of SGEs as the length error that it is.
+    /// It mishandles the latter on a UC or UD QP's own queue, so there the length is the true one.
+    least_length: u32,
+    /// Stands for a list of none, since the kernel looks at the first SGE whatever the count.
+    no_sges: &'static [Sge],
 }
 
-#[inline(always)]
-pub fn write_entry(entry: Slot<'_, DATA>, wr_id: u64, sges: &[Sge], length: u32) {
-    let num_sge = sges.len() as u32;
-    entry.write::<0, _>(wr_id);
-    entry.write::<TRANSFER, _>(Transfer {
-        length,
-        resid: length,
-        num_sge,
-        ..Default::default()
-    });
-    entry.write_list::<DATA, _>(sges.iter().copied());
+impl Receives {
+    pub fn new(queue: ReceiveQueue, qp_type: ibv_qp_type, max_sge: u32) -> Self {
+        const EMPTY: &[Sge] = &[Sge {
+            addr: 0,
+            length: 0,
+            lkey: 0,
+        }];
+        Self {
+            ring: Resizable::new(queue),
+            least_length: if qp_type == IBV_QPT_RC {
+                i32::MAX as u32
+            } else {
+                0
+            },
+            no_sges: if max_sge == 0 { &[] } else { EMPTY },
+        }
+    }
+
+    pub fn of_srq(queue: ReceiveQueue, max_sge: u32, shared: SharedQueue<DATA>) -> Self {
+        let this = Self::new(queue, IBV_QPT_RC, max_sge);
+        Self {
+            ring: this.ring.shared_as(shared),
+            ..this
+        }
+    }
 }
 
 impl ReceiveRing for Receives {
-    #[inline(always)]
     fn push(&mut self, wr_id: u64, sges: &[Sge], length: u32) -> Result<bool> {
-        let queue = self.0.mapped().ok_or(Errno::ENOMEM)?;
+        let queue = self.ring.mapped().ok_or(Errno::ENOMEM)?;
         let (producer, consumer) = queue.outgoing();
         let (index, capacity) = (producer.get(), queue.capacity());
         let (waiting, next) = (
@@ -50,14 +60,22 @@ impl ReceiveRing for Receives {
             return Err(Errno::ENOMEM.into());
         }
         queue.before_posting(index);
-        write_entry(queue.slot(index), wr_id, sges, length);
+        let sges = if sges.is_empty() { self.no_sges } else { sges };
+        let (wqe, length) = (queue.slot(index), length.max(self.least_length));
+        wqe.write::<0, _>(wr_id);
+        wqe.write::<TRANSFER, _>(Transfer {
+            length,
+            resid: length,
+            num_sge: sges.len() as u32,
+            ..Default::default()
+        });
+        wqe.write_list::<DATA, _>(sges.iter().copied());
         producer.advance(next);
         Ok(waiting == 0)
     }
 
-    #[inline(always)]
     fn recover(&mut self) -> Result<()> {
-        self.0.recover().map(drop)
+        self.ring.recover().map(drop)
     }
 
     fn modify_srq(&mut self, kernel: Kernel, change: ib_uverbs_modify_srq) -> Result<u32> {
@@ -78,7 +96,7 @@ impl ReceiveRing for Receives {
             };
             kernel.modify_srq::<MapInfo>(&change)
         };
-        let queue = self.0.recover()?;
+        let queue = self.ring.recover()?;
         if attr_mask & IBV_SRQ_MAX_WR == 0 {
             return modify(max_wr).map(|_| queue.capacity());
         }
@@ -91,6 +109,6 @@ impl ReceiveRing for Receives {
             EINVAL,
             "max_wr is {max_wr}, and the SRQ holds {held} receives"
         );
-        self.0.resize(kernel, max_wr, modify)
+        self.ring.resize(kernel, max_wr, modify)
     }
 }

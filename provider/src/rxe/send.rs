@@ -1,53 +1,91 @@
-//! Writes send entries. Every request of either interface goes through here.
+//! Writes send WQEs. Every request of either interface goes through here.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use triomphe::Arc;
 
 use super::doorbell::Requester;
-use super::queue::Queue;
+use super::fence::Fences;
+use super::status::{FailedSend, OVERSIZE_DATAGRAM};
+use super::wqe::{self, FLAGS, SendQueue, SendSlot};
 use crate::abi::rxe::{self, send::*, *};
-use crate::abi::sys::IBV_SEND_INLINE;
+use crate::abi::sys::*;
 use crate::abi::verbs::Sge;
 use crate::driver::{Address, Published, SendRing};
 use crate::error::Result;
+use crate::kernel::Kernel;
 use crate::request::{Operands, Request};
-use crate::ring::Slot;
-
-pub type SendQueue = Queue<DATA>;
-
-/// The word of an entry that holds `send_flags` and the immediate.
-const FLAGS: usize = std::mem::offset_of!(SendHead, send_flags);
 
 pub struct Sends {
     queue: SendQueue,
-    /// The entry being written. Those from the producer index up to it are finished.
+    /// The WQE being written. Those from the producer index up to it are finished.
     next: u32,
-    requester: Requester,
+    may_skip_doorbells: bool,
+    has_unpublished_fence: bool,
+    /// The port's MTU on a UD QP, and no limit on the others.
+    longest: u32,
+    kernel: Kernel,
+    shared: Arc<Shared>,
+}
+
+/// What the QP's watch also knows of the send queue.
+#[derive(Default)]
+pub struct Shared {
+    pub failed: FailedSend,
+    pub fences: Fences,
+    /// A send with invalidate was posted.
+    pub has_invalidated: AtomicBool,
 }
 
 impl Sends {
-    pub fn new(queue: SendQueue, requester: Requester) -> Self {
-        Self {
+    pub fn new(
+        kernel: Kernel,
+        queue: SendQueue,
+        qp_type: ibv_qp_type,
+        requester: Requester,
+        shared: Arc<Shared>,
+    ) -> Result<Self> {
+        Ok(Self {
             next: queue.outgoing().0.get(),
             queue,
-            requester,
+            may_skip_doorbells: requester.may_skip_doorbells(qp_type),
+            has_unpublished_fence: false,
+            longest: match qp_type {
+                IBV_QPT_UD => kernel.active_mtu()?,
+                _ => u32::MAX,
+            },
+            kernel,
+            shared,
+        })
+    }
+
+    /// The kernel would report success and send nothing, so this makes it fail the WQE instead.
+    #[cold]
+    fn check_datagram_length(&mut self, length: u32) {
+        // The interface's MTU may have grown.
+        self.longest = self.kernel.active_mtu().unwrap_or(self.longest);
+        if length > self.longest {
+            self.slot().write::<0, _>(SendHead {
+                opcode: OVERSIZE_DATAGRAM,
+                ..wqe::head(self.slot())
+            });
         }
     }
 
-    #[inline(always)]
-    fn entry(&self) -> Slot<'_, DATA> {
+    fn slot(&self) -> SendSlot<'_> {
         self.queue.slot(self.next)
     }
 
-    #[inline(always)]
     fn set_transfer(&self, flag: u32, length: u32, num_sge: u32) {
-        let entry = self.entry();
-        let [flags, immediate]: [u32; 2] = entry.read::<FLAGS, _>();
-        entry.write::<FLAGS, _>([flags & !IBV_SEND_INLINE | flag, immediate]);
+        let slot = self.slot();
+        let [flags, immediate]: [u32; 2] = slot.read::<FLAGS, _>();
+        slot.write::<FLAGS, _>([flags & !IBV_SEND_INLINE | flag, immediate]);
         // The first four fields of a `Transfer`: `length`, `resid`, `cur_sge` and `num_sge`.
-        entry.write::<TRANSFER, _>([length, length, 0, num_sge]);
+        slot.write::<TRANSFER, _>([length, length, 0, num_sge]);
     }
 }
 
 impl SendRing for Sends {
-    #[inline(always)]
     fn begin(&mut self, request: &Request) -> Result<()> {
         let capacity = self.queue.capacity();
         require!(
@@ -58,40 +96,48 @@ impl SendRing for Sends {
             "the send queue is full: max_send_wr is {capacity}; wait for completions"
         );
         self.queue.before_posting(self.next);
-        let entry = self.entry();
+        let slot = self.slot();
+        if wqe::progress(slot).status != IBV_WC_SUCCESS {
+            self.shared.failed.save(slot);
+        }
         let Request {
             wr_id,
             opcode,
-            flags: send_flags,
+            flags,
             word: ex,
             operands,
         } = *request;
-        entry.write::<0, _>(SendHead {
+        slot.write::<0, _>(SendHead {
             wr_id,
             reserved: 0,
             opcode,
-            send_flags,
+            send_flags: flags & !IBV_SEND_FENCE,
             ex,
         });
-        let (iova, length) = write_operands(entry, operands);
-        entry.write::<PROGRESS, _>(Progress {
+        let (iova, length) = write_operands(slot, operands);
+        slot.write::<PROGRESS, _>(Progress {
             status: 0,
             state: 0,
             iova,
         });
-        entry.write::<BOOKKEEPING, _>(0_u64);
-        entry.write::<TRANSFER, _>(Transfer {
+        slot.write::<BOOKKEEPING, _>(0_u64);
+        slot.write::<TRANSFER, _>(Transfer {
             length,
             resid: length,
             ..Default::default()
         });
+        if flags & IBV_SEND_FENCE != 0 {
+            self.has_unpublished_fence |= self.shared.fences.set(&self.queue, self.next);
+        }
+        if opcode == IBV_WR_SEND_WITH_INV {
+            self.shared.has_invalidated.store(true, Relaxed);
+        }
         Ok(())
     }
 
-    #[inline(always)]
     fn set_destination(&mut self, address: &Address, remote_qpn: u32, remote_qkey: u32) {
-        let (entry, ah_num) = (self.entry(), address.number);
-        entry.write::<OPERANDS, _>(DatagramOperands {
+        let (slot, ah_num) = (self.slot(), address.number);
+        slot.write::<OPERANDS, _>(DatagramOperands {
             remote_qpn,
             remote_qkey,
             pkey_index: 0,
@@ -99,58 +145,57 @@ impl SendRing for Sends {
             ah_num,
         });
         if ah_num == 0 {
-            entry.write::<ADDRESS_VECTOR, _>(address.vector);
+            slot.write::<ADDRESS_VECTOR, _>(address.vector);
         }
     }
 
-    #[inline(always)]
     fn set_sges(&mut self, sges: &[Sge], length: u32) -> Result<()> {
         self.set_transfer(0, length, sges.len() as u32);
-        self.entry().write_list::<DATA, _>(sges.iter().copied());
+        self.slot().write_list::<DATA, _>(sges.iter().copied());
         Ok(())
     }
 
-    #[inline(always)]
     fn set_inline<'a>(&mut self, parts: impl Iterator<Item = &'a [u8]>, length: u32) -> Result<()> {
         self.set_transfer(IBV_SEND_INLINE, length, 0);
-        self.entry().write_bytes::<DATA>(parts);
+        self.slot().write_bytes::<DATA>(parts);
         Ok(())
     }
 
-    #[inline(always)]
     fn finish(&mut self) {
+        let [length, _]: [u32; 2] = self.slot().read::<TRANSFER, _>();
+        if length > self.longest {
+            self.check_datagram_length(length);
+        }
         self.next = self.queue.wrap(self.next.wrapping_add(1));
     }
 
-    #[inline(always)]
     fn discard(&mut self) {
         self.next = self.queue.outgoing().0.get();
     }
 
-    #[inline(always)]
     fn publish(&mut self) -> Result<Published> {
         let (producer, _) = self.queue.outgoing();
         let first = producer.get();
         producer.advance(self.next);
-        Ok(
-            match self.requester.will_reach(&self.queue, first, self.next) {
-                true => Published::Running,
-                false => Published::NeedDoorbell,
-            },
-        )
+        if self.has_unpublished_fence {
+            self.has_unpublished_fence = false;
+            self.shared.fences.note_published();
+        } else if self.may_skip_doorbells && Requester::will_reach(&self.queue, first, self.next) {
+            return Ok(Published::Running);
+        }
+        Ok(Published::NeedDoorbell)
     }
 }
 
 /// Returns the remote address, and the length of a request that has one without having data.
-#[inline(always)]
-fn write_operands(entry: Slot<'_, DATA>, operands: Operands) -> (u64, u32) {
+fn write_operands(slot: SendSlot<'_>, operands: Operands) -> (u64, u32) {
     match operands {
         Operands::None => (0, 0),
         Operands::Remote {
             addr: remote_addr,
             rkey,
         } => {
-            entry.write::<OPERANDS, _>(RemoteOperands {
+            slot.write::<OPERANDS, _>(RemoteOperands {
                 remote_addr,
                 rkey,
                 reserved: 0,
@@ -163,7 +208,7 @@ fn write_operands(entry: Slot<'_, DATA>, operands: Operands) -> (u64, u32) {
             compare_add,
             swap,
         } => {
-            entry.write::<OPERANDS, _>(AtomicOperands {
+            slot.write::<OPERANDS, _>(AtomicOperands {
                 remote_addr,
                 compare_add,
                 swap,
@@ -180,7 +225,7 @@ fn write_operands(entry: Slot<'_, DATA>, operands: Operands) -> (u64, u32) {
             level,
         } => {
             let length = length as u32;
-            entry.write::<OPERANDS, _>(FlushOperands {
+            slot.write::<OPERANDS, _>(FlushOperands {
                 remote_addr,
                 length,
                 rkey,
@@ -191,7 +236,7 @@ fn write_operands(entry: Slot<'_, DATA>, operands: Operands) -> (u64, u32) {
             (remote_addr, length)
         }
         Operands::Bind(binding) => {
-            entry.write::<OPERANDS, _>(rxe::WindowOperands {
+            slot.write::<OPERANDS, _>(rxe::WindowOperands {
                 addr: binding.addr,
                 length: binding.length,
                 mr_lkey: binding.mr_lkey.unwrap_or(0),

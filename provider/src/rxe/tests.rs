@@ -10,7 +10,8 @@ use super::completion::Completions;
 use super::doorbell::Requester;
 use super::queue::{Queue, Resizable};
 use super::receive::Receives;
-use super::send::Sends;
+use super::send::{Sends, Shared};
+use super::wqe::{self, SendQueue};
 use crate::abi::rxe::{self, MapInfo, SendHead, Transfer, queue::*};
 use crate::abi::sys::*;
 use crate::abi::verbs::{Completion, Sge};
@@ -40,6 +41,20 @@ fn new_ring(device: &FakeDevice, number: u64, slots: u32, start: u32) -> MapInfo
 
 fn new_queue<const FIXED: usize>(device: &FakeDevice, slots: u32, start: u32) -> Queue<FIXED> {
     Queue::map(device.kernel(), new_ring(device, 0, slots, start)).unwrap()
+}
+
+fn new_sends(
+    device: &FakeDevice,
+    queue: SendQueue,
+    qp_type: u32,
+    release: (u32, u32),
+) -> (Sends, triomphe::Arc<Shared>) {
+    let (requester, shared) = (
+        Requester::of(release, || false),
+        triomphe::Arc::<Shared>::default(),
+    );
+    let sends = Sends::new(device.kernel(), queue, qp_type, requester, shared.clone());
+    (sends.unwrap(), shared)
 }
 
 /// Takes the oldest entry of a ring, as its consumer.
@@ -87,7 +102,7 @@ proptest! {
     fn receives_come_out_in_order_until_the_ring_is_full((slots, start) in shape(), steps: Vec<Option<(u64, [u16; 2])>>) {
         let device = FakeDevice::new();
         let queue = new_queue(&device, slots, start);
-        let (mut ring, mut model) = (Receives::new(queue.clone()), VecDeque::new());
+        let (mut ring, mut model) = (Receives::new(queue.clone(), IBV_QPT_UC, 2), VecDeque::new());
         for step in steps {
             let Some((wr_id, lengths)) = step else {
                 let read = |entry: crate::ring::Slot<'_, 40>| (entry.read::<0, u64>(), entry.read::<16, Transfer>().resid);
@@ -112,7 +127,7 @@ proptest! {
     ) {
         let device = FakeDevice::new();
         let queue = new_queue(&device, slots, start);
-        let (mut ring, mut model) = (Sends::new(queue.clone(), Requester::Worker), VecDeque::new());
+        let (mut ring, mut model) = (new_sends(&device, queue.clone(), IBV_QPT_RC, (6, 12)).0, VecDeque::new());
         for (round, (count, publish, taken)) in (0..).zip(steps) {
             let mut staged = Vec::new();
             for wr_id in round * 10..round * 10 + count {
@@ -137,10 +152,39 @@ proptest! {
         }
     }
 
+    /// Each step posts a request that may be a read and may be fenced, or completes the oldest.
+    #[test]
+    fn a_fence_stays_exactly_while_a_read_is_ahead((slots, start) in shape(), steps: Vec<Option<(bool, bool)>>) {
+        let device = FakeDevice::new();
+        let queue = new_queue(&device, slots, start);
+        let ((mut ring, shared), mut model) = (new_sends(&device, queue.clone(), IBV_QPT_RC, (6, 12)), VecDeque::new());
+        for step in steps {
+            if let Some((is_read, is_fenced)) = step {
+                let mut request = request(0, if is_read { IBV_WR_RDMA_READ } else { IBV_WR_SEND });
+                request.flags = if is_fenced { IBV_SEND_FENCE } else { 0 };
+                if ring.begin(&request).is_ok() {
+                    ring.finish();
+                    ring.publish().unwrap();
+                    model.push_back((is_read, is_fenced));
+                }
+            } else {
+                consume(&queue, |_| model.pop_front());
+            }
+            shared.fences.lift(&queue);
+            let (mut read_ahead, mut any_fenced) = (false, false);
+            for (slot, &(is_read, is_fenced)) in queue.outstanding().zip(&model) {
+                prop_assert_eq!(wqe::head(slot).send_flags == IBV_SEND_FENCE, is_fenced && read_ahead);
+                any_fenced |= is_fenced && read_ahead;
+                read_ahead |= is_read;
+            }
+            prop_assert_eq!(shared.fences.remain(), any_fenced);
+        }
+    }
+
     #[test]
     fn inline_parts_lie_end_to_end(parts in prop::collection::vec(prop::collection::vec(any::<u8>(), 0..20), 0..6)) {
         let (device, expected) = (FakeDevice::new(), parts.concat());
-        let mut ring = Sends::new(new_queue(&device, 4, 0), Requester::Worker);
+        let mut ring = new_sends(&device, new_queue(&device, 4, 0), IBV_QPT_RC, (6, 12)).0;
         ring.begin(&request(1, IBV_WR_SEND)).unwrap();
         ring.set_inline(parts.iter().map(Vec::as_slice), expected.len() as u32).unwrap();
         let whole = Queue::<512>::map(device.kernel(), new_ring(&device, 0, 4, 0)).unwrap();
@@ -213,17 +257,19 @@ proptest! {
 
 #[test]
 fn the_doorbell_is_left_out_only_behind_an_unfinished_entry_on_a_proven_kernel() {
-    for (release, state, expected) in [
-        ((6, 12), 0_u32, Published::Running),
-        ((7, 2), 1, Published::Running),
-        ((7, 2), 2, Published::NeedDoorbell),
-        ((6, 12), 4, Published::NeedDoorbell),
-        ((6, 1), 0, Published::NeedDoorbell),
-        ((5, 10), 0, Published::NeedDoorbell),
+    for (release, qp_type, state, expected) in [
+        ((6, 12), IBV_QPT_RC, 0_u32, Published::Running),
+        ((7, 2), IBV_QPT_RC, 1, Published::Running),
+        ((7, 2), IBV_QPT_RC, 2, Published::NeedDoorbell),
+        ((6, 12), IBV_QPT_RC, 4, Published::NeedDoorbell),
+        ((6, 12), IBV_QPT_UC, 0, Published::NeedDoorbell),
+        ((7, 3), IBV_QPT_RC, 0, Published::NeedDoorbell),
+        ((6, 1), IBV_QPT_RC, 0, Published::NeedDoorbell),
+        ((5, 10), IBV_QPT_RC, 0, Published::NeedDoorbell),
     ] {
         let device = FakeDevice::new();
         let queue = new_queue(&device, 8, 7);
-        let mut ring = Sends::new(queue.clone(), Requester::of(release));
+        let mut ring = new_sends(&device, queue.clone(), qp_type, release).0;
         let mut post = || {
             ring.begin(&request(0, IBV_WR_SEND)).unwrap();
             ring.finish();
@@ -254,6 +300,15 @@ fn a_send_with_invalidate_gets_the_flag_that_libibverbs_defines() {
         .take(1, |completion| flags = completion.wc_flags)
         .unwrap();
     assert_eq!(flags, IBV_WC_WITH_INV);
+}
+
+#[test]
+fn a_backported_driver_is_known_by_its_atomic_write() {
+    assert_eq!(Requester::of((5, 14), || true), Requester::Unproven);
+    assert_eq!(
+        Requester::of((5, 15), || false),
+        Requester::IgnoresFailedQps
+    );
 }
 
 #[test]

@@ -1,51 +1,53 @@
-//! Keeps a QP's posted requests moving where the kernel would leave them.
+//! What is done for a QP's posted requests without its queues' locks: the doorbell, late flushes,
+//! changes of state, and finding out why a request failed.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use triomphe::Arc;
+
 use super::attachment::Attachment;
+use super::connections::{Connection, Ends};
 use super::doorbell::Requester;
+use super::last_ack;
+use super::queue::SharedQueue;
 use super::receive::ReceiveQueue;
-use super::send::SendQueue;
+use super::send::Shared;
+use super::status::FailedReceive;
+use super::wqe::{self, STATE_POSTED, SendQueue};
+use crate::abi::rxe::receive;
 use crate::abi::sys::*;
-use crate::driver::{Published, QpWatch};
+use crate::abi::verbs::Completion;
+use crate::driver::{Diagnosis, Outstanding, Published, QpWatch, Queues};
 use crate::error::{Errno, Error, Result};
 use crate::kernel::Kernel;
+use crate::regions::LocalKeys;
+use crate::ring::locked;
+
+const PSN_MASK: u32 = (1 << 24) - 1;
 
 pub struct Watch {
-    kernel: Kernel,
-    handle: u32,
-    requester: Requester,
-    sends: SendQueue,
-    receives: Option<ReceiveQueue>,
-    doorbell_owed: AtomicBool,
-    attachment: Attachment,
+    pub(super) kernel: Kernel,
+    pub(super) handle: u32,
+    pub(super) qp_num: u32,
+    pub(super) qp_type: ibv_qp_type,
+    pub(super) requester: Requester,
+    pub(super) sends: SendQueue,
+    pub(super) shared: Arc<Shared>,
+    pub(super) receives: Option<ReceiveQueue>,
+    pub(super) srq: Option<SharedQueue<{ receive::DATA }>>,
+    /// Of an RC QP, from RTR until RESET.
+    pub(super) connection: Mutex<Option<Connection>>,
+    pub(super) doorbell_owed: AtomicBool,
+    pub(super) attachment: Attachment,
 }
 
 impl Watch {
-    pub fn new(
-        kernel: Kernel,
-        handle: u32,
-        requester: Requester,
-        sends: SendQueue,
-        receives: Option<ReceiveQueue>,
-        attachment: Attachment,
-    ) -> Self {
-        Self {
-            kernel,
-            handle,
-            requester,
-            sends,
-            receives,
-            doorbell_owed: AtomicBool::new(false),
-            attachment,
-        }
-    }
-
     fn is_idle(&self) -> bool {
         self.sends.is_empty() && self.receives.as_ref().is_none_or(ReceiveQueue::is_empty)
     }
 
-    /// A published entry cannot be taken back, so the post stands unless the device is gone.
+    /// A published WQE cannot be taken back, so the post stands unless the device is gone.
     #[cold]
     fn doorbell_failed(&self, error: Error) -> Result<Published> {
         if error.errno == Errno::EIO {
@@ -56,16 +58,70 @@ impl Watch {
             error.cause()
         );
         self.doorbell_owed.store(true, Relaxed);
-        Ok(Published::MaybeStranded)
+        Ok(Published::MayNeedFlush)
+    }
+
+    /// Such a kernel starts on the oldest WQE inside the doorbell, unless the QP has failed.
+    fn doorbell_was_ignored(&self) -> bool {
+        self.requester == Requester::IgnoresFailedQps
+            && (self.sends.outstanding().next())
+                .is_some_and(|oldest| wqe::progress(oldest).state == STATE_POSTED)
+    }
+
+    fn may_owe_an_ack(&self) -> bool {
+        let Some(first_psn) = locked(&self.connection).as_ref().map(|it| it.rq_psn) else {
+            return false;
+        };
+        (self
+            .kernel
+            .query_qp(self.handle, IBV_QP_STATE | IBV_QP_RQ_PSN))
+        .is_ok_and(|now| u32::from(now.qp_state) != IBV_QPS_ERR && now.rq_psn != first_psn)
+    }
+
+    fn connect(&self, change: &ib_uverbs_modify_qp) {
+        let connection = Connection {
+            ends: Ends {
+                qp_num: self.qp_num,
+                dest_qp_num: change.dest_qp_num,
+                dgid: change.dest.dgid,
+            },
+            sgid_index: change.dest.sgid_index,
+            rq_psn: change.rq_psn & PSN_MASK,
+        };
+        *locked(&self.connection) = Some(connection.list(&self.shared));
+    }
+
+    /// This can be known only of a peer in the same process.
+    fn peer_never_invalidated(&self) -> bool {
+        locked(&self.connection).as_ref().is_some_and(|connection| {
+            (connection.local_peer()).is_some_and(|peer| !peer.has_invalidated.load(Relaxed))
+                && self.kernel.query_gid(1, connection.sgid_index).ok()
+                    == Some(connection.ends.dgid)
+        })
+    }
+
+    fn diagnose_receive(&self, cqe: &Completion, keys: LocalKeys<'_>) -> Option<Diagnosis> {
+        let srq = self.srq.as_ref().map(|ring| locked(ring).clone());
+        if srq.is_some() && (self.qp_type, cqe.status) == (IBV_QPT_UC, IBV_WC_REM_INV_REQ_ERR) {
+            // The kernel may go on waiting for the rest of this message, and drop every other.
+            let _ = self.kernel.move_qp(self.handle, IBV_QPS_ERR);
+        }
+        let failed = FailedReceive {
+            queue: srq.as_ref().or(self.receives.as_ref())?,
+            qp_type: self.qp_type,
+            is_shared: srq.is_some(),
+            keys,
+        };
+        Some(failed.diagnose(cqe, || self.peer_never_invalidated()))
     }
 }
 
 impl QpWatch for Watch {
-    #[inline(always)]
     fn ring_doorbell(&self) -> Result<Published> {
+        self.shared.fences.lift(&self.sends);
         match self.kernel.ring_doorbell(self.handle) {
-            Ok(()) if self.requester == Requester::IgnoresFailedQps && !self.sends.is_empty() => {
-                Ok(Published::MaybeStranded)
+            Ok(()) if self.doorbell_was_ignored() || self.needs_another_look() => {
+                Ok(Published::MayNeedFlush)
             }
             Ok(()) => Ok(Published::Running),
             Err(error) => self.doorbell_failed(error),
@@ -73,6 +129,9 @@ impl QpWatch for Watch {
     }
 
     fn flush(&self, failure_seen: bool) -> Result<bool> {
+        if self.shared.fences.lift(&self.sends) {
+            self.doorbell_owed.store(true, Relaxed);
+        }
         if self.is_idle() {
             return Ok(failure_seen);
         }
@@ -88,20 +147,52 @@ impl QpWatch for Watch {
         Ok(false)
     }
 
+    fn needs_another_look(&self) -> bool {
+        self.shared.fences.remain()
+    }
+
     fn modify(&self, change: &ib_uverbs_modify_qp) -> Result<()> {
-        self.kernel.modify_qp(change)?;
-        match (change.attr_mask & IBV_QP_STATE != 0).then_some(change.qp_state.into()) {
-            // The kernel does not resume by itself the sends that were held in SQD.
-            Some(IBV_QPS_RTS) if !self.sends.is_empty() => self.kernel.ring_doorbell(self.handle),
-            // One reset is not enough. It takes the requester's position before it empties the
-            // ring, so the wiped entries would run later; and a worker that is still flushing can
-            // put the QP back in ERR. The first reset stops the worker, and the second one holds.
-            Some(IBV_QPS_RESET) => self.kernel.move_qp(self.handle, IBV_QPS_RESET),
-            Some(IBV_QPS_ERR) => {
-                self.attachment.large_cqs.make_room_until(|| self.is_idle());
-                Ok(())
-            }
-            _ => Ok(()),
+        let state = (change.attr_mask & IBV_QP_STATE != 0).then_some(change.qp_state.into());
+        if matches!(state, Some(IBV_QPS_ERR | IBV_QPS_RESET)) && self.may_owe_an_ack() {
+            last_ack::wait();
         }
+        self.kernel.modify_qp(change)?;
+        match state {
+            Some(IBV_QPS_RTR) if self.qp_type == IBV_QPT_RC => self.connect(change),
+            // The kernel does not resume by itself the sends that were held in SQD.
+            Some(IBV_QPS_RTS) if !self.sends.is_empty() => {
+                self.kernel.ring_doorbell(self.handle)?
+            }
+            Some(IBV_QPS_RESET) => {
+                *locked(&self.connection) = None;
+                self.shared.failed.reset();
+                // One reset is not enough. It takes the requester's position before it empties the
+                // ring, so the wiped WQEs would run later; and a worker that is still flushing can
+                // put the QP back in ERR. The first reset stops the worker, and the second holds.
+                self.kernel.move_qp(self.handle, IBV_QPS_RESET)?;
+            }
+            Some(IBV_QPS_ERR) => self.attachment.large_cqs.make_room_until(|| self.is_idle()),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn diagnose(&self, cqe: &Completion, queues: Queues, keys: LocalKeys<'_>) -> Diagnosis {
+        let as_send = || (self.shared.failed).diagnose(&self.sends, self.qp_type, cqe, keys);
+        let may_be_receive = queues.receive && cqe.status != IBV_WC_WR_FLUSH_ERR;
+        (queues.send.then(as_send).flatten())
+            .or_else(|| may_be_receive.then(|| self.diagnose_receive(cqe, keys))?)
+            .unwrap_or(Diagnosis::unchanged(cqe))
+    }
+
+    fn oldest_send(&self) -> Option<Outstanding> {
+        let position = self.sends.outgoing().1.get();
+        let slot = self.sends.outstanding().next()?;
+        let transfer = wqe::send_transfer(slot);
+        Some(Outstanding {
+            position,
+            bytes_done: transfer.length.saturating_sub(transfer.resid),
+            wqe: wqe::read_send(slot),
+        })
     }
 }

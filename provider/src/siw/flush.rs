@@ -9,11 +9,14 @@ use triomphe::Arc;
 use super::completion::{SharedCq, translate};
 use super::queue::{WorkQueue, indices};
 use super::receive::Receives;
+use super::wqe;
 use crate::abi::siw::{CompletionControl, EntryControl, QpResponse, receive, send};
 use crate::abi::sys::*;
-use crate::driver::{Published, QpWatch, ReceiveRing};
+use crate::abi::verbs::Completion;
+use crate::driver::{Diagnosis, Outstanding, Published, QpWatch, Queues, ReceiveRing};
 use crate::error::Result;
 use crate::kernel::{Kernel, QpSpec};
+use crate::regions::LocalKeys;
 use crate::ring::locked;
 use crate::ring::order::after_publishing;
 
@@ -182,7 +185,7 @@ impl QpWatch for Watch {
     fn ring_doorbell(&self) -> Result<Published> {
         self.kernel
             .ring_doorbell(self.handle)
-            .map(|()| Published::MaybeStranded)
+            .map(|()| Published::MayNeedFlush)
     }
 
     fn flush(&self, failure_seen: bool) -> Result<bool> {
@@ -203,6 +206,36 @@ impl QpWatch for Watch {
             self.close()?;
         }
         Ok(failed)
+    }
+
+    fn needs_another_look(&self) -> bool {
+        false
+    }
+
+    fn diagnose(&self, cqe: &Completion, queues: Queues, _: LocalKeys<'_>) -> Diagnosis {
+        if cqe.status == IBV_WC_WR_FLUSH_ERR {
+            return Diagnosis::unchanged(cqe);
+        }
+        let wqe = if cqe.opcode & IBV_WC_RECV != 0 && queues.receive {
+            (self.receives.as_ref())
+                .and_then(|queue| Some(wqe::read_receive(queue, wqe::find(queue, cqe.wr_id)?)))
+        } else {
+            wqe::find(&self.sends, cqe.wr_id).map(|index| wqe::read_send(&self.sends, index))
+        };
+        Diagnosis {
+            status: cqe.status,
+            wqe,
+        }
+    }
+
+    /// The kernel keeps to itself the WQEs that it has taken, so this is the first still waiting.
+    fn oldest_send(&self) -> Option<Outstanding> {
+        let position = self.sends.waiting().next()?;
+        Some(Outstanding {
+            position,
+            bytes_done: 0,
+            wqe: wqe::read_send(&self.sends, position),
+        })
     }
 
     fn modify(&self, change: &ib_uverbs_modify_qp) -> Result<()> {

@@ -7,6 +7,7 @@ mod receive;
 mod send;
 #[cfg(test)]
 mod tests;
+mod wqe;
 
 use std::ffi::CStr;
 
@@ -37,7 +38,6 @@ impl Driver for Siw {
     const ABI_VERSIONS: (u32, u32) = siw::ABI_VERSIONS;
     const MAX_INLINE: u32 = siw::MAX_INLINE;
     const PROGRAM_SETS_STATE: bool = false;
-    const HAS_ATOMIC_WRITE: bool = false;
     type UnusedData = [u32; 2];
 
     type Completions = Completions;

@@ -10,6 +10,7 @@ use crate::abi::sys::*;
 use crate::abi::verbs::Sge;
 use crate::driver::{Address, Published, SendRing};
 use crate::error::{Errno, Error, Result};
+use crate::explain::IWARP_DOES_NOT_RETRY;
 use crate::kernel::Kernel;
 use crate::request::{Operands, Request};
 use crate::ring::order::after_publishing;
@@ -45,11 +46,11 @@ impl Sends {
     #[cold]
     fn withdraw(&mut self, first: u32, error: Error) -> Result<Published> {
         if !self.queue.withdraw(first) {
-            return Ok(Published::MaybeStranded);
+            return Ok(Published::MayNeedFlush);
         }
         self.next = first;
         Err(error.explain(|errno| match errno {
-            Errno::ENOTCONN => Some("the QP is not in RTS: connect it with librdmacm first".into()),
+            Errno::ENOTCONN => Some(format!("the QP is not connected: connect it with librdmacm first. If it was: {IWARP_DOES_NOT_RETRY}")),
             Errno::EINVAL => {
                 Some("a read needs a connection made with initiator_depth above 0".into())
             }
@@ -59,7 +60,6 @@ impl Sends {
 }
 
 impl SendRing for Sends {
-    #[inline(always)]
     fn begin(&mut self, request: &Request) -> Result<()> {
         let (queue, flags) = (&*self.queue, request.flags | self.always_set);
         require!(
@@ -104,7 +104,6 @@ impl SendRing for Sends {
     /// iWARP has no datagrams, so validation lets none through.
     fn set_destination(&mut self, _: &Address, _: u32, _: u32) {}
 
-    #[inline(always)]
     fn set_sges(&mut self, sges: &[Sge], _: u32) -> Result<()> {
         let count = sges.len();
         require!(
@@ -122,7 +121,6 @@ impl SendRing for Sends {
         Ok(())
     }
 
-    #[inline(always)]
     fn set_inline<'a>(&mut self, parts: impl Iterator<Item = &'a [u8]>, length: u32) -> Result<()> {
         require!(
             self.control.opcode != SIW_OP_SEND_REMOTE_INV as u8,
@@ -140,7 +138,6 @@ impl SendRing for Sends {
         Ok(())
     }
 
-    #[inline(always)]
     fn finish(&mut self) {
         let num_sge = self.control.num_sge | (self.control.flags as u8) << STAGED_FLAGS_SHIFT;
         self.queue.set_control(
@@ -154,12 +151,10 @@ impl SendRing for Sends {
         self.next = self.next.wrapping_add(1);
     }
 
-    #[inline(always)]
     fn discard(&mut self) {
         self.next = self.queue.published.load(Relaxed);
     }
 
-    #[inline(always)]
     fn publish(&mut self) -> Result<Published> {
         let (queue, slots) = (&*self.queue, self.queue.slots.view());
         let (first, end) = (queue.published.load(Relaxed), self.next);
@@ -198,7 +193,7 @@ impl SendRing for Sends {
         // Rung under the lock, so that a refusal can take these entries back.
         match self.kernel.ring_doorbell(self.handle) {
             // The kernel is busy; or the QP has failed, and then the doorbell succeeds and does nothing.
-            Ok(()) if queue.is_waiting(first) => Ok(Published::MaybeStranded),
+            Ok(()) if queue.is_waiting(first) => Ok(Published::MayNeedFlush),
             Ok(()) => Ok(Published::Running),
             Err(error) => self.withdraw(first, error),
         }

@@ -24,6 +24,18 @@ CASE(one_doorbell_for_a_list, .on = BOTH, .vary = EX | UD, .kernel_path = true)
 		RECEIVED(b, id);
 }
 
+CASE(one_command_for_a_send_with_an_armed_cq, .on = RXE, .vary = EX, .kernel_path = true)
+{
+	PAIR(.channel = true);
+	OK(ibv_req_notify_cq(a->send_cq, 0));
+	/* With no answer, each request is still in the queue when its doorbell returns. */
+	set_state(b, IBV_QPS_RESET);
+	struct calls before = calls;
+	for (int id = 0; id < 10; id++)
+		POST(a, IBV_WR_RDMA_WRITE, id, 0, 8);
+	CHECK(calls.commands - before.commands <= 10);
+}
+
 CASE(no_allocation, .on = BOTH, .vary = EX | SRQ | UD, .kernel_path = true)
 {
 	PAIR(.channel = true);

@@ -1,6 +1,8 @@
 /* FERROCE_LOG: one line for each failure, with the facts that lead to its cause. */
 #include "harness/work.h"
 
+#include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 
 static void log_level(const char *level)
@@ -34,6 +36,13 @@ static const char *number(long value)
 {
 	char *text;
 	CHECK(asprintf(&text, "%ld", value) > 0);
+	return text;
+}
+
+static const char *hex(const char *label, uint64_t value)
+{
+	char *text;
+	CHECK(asprintf(&text, "%s%#lx", label, value) > 0);
 	return text;
 }
 
@@ -203,11 +212,15 @@ CASE(objects_in_use, .on = BOTH, .with = SRQ, .stock_fails = BOTH)
 	log_level("error");
 	struct side *s = SIDE();
 	EQUAL(ibv_destroy_cq(s->send_cq), EBUSY);
-	ONE_LINE("ibv_destroy_cq");
+	ONE_LINE("ibv_destroy_cq", "QP", number(s->qp->qp_num));
 	EQUAL(ibv_destroy_srq(s->srq), EBUSY);
-	ONE_LINE("ibv_destroy_srq");
+	ONE_LINE("ibv_destroy_srq", "QP", number(s->qp->qp_num));
 	EQUAL(ibv_dealloc_pd(s->pd), EBUSY);
-	ONE_LINE("ibv_dealloc_pd");
+	ONE_LINE("ibv_dealloc_pd", "QP", number(s->qp->qp_num), "SRQ", hex("MR ", s->mr->lkey));
+	OK(ibv_destroy_qp(s->qp));
+	OK(ibv_destroy_srq(s->srq));
+	EQUAL(ibv_dealloc_pd(s->pd), EBUSY);
+	ONE_LINE(hex("used by MR ", s->mr->lkey));
 	CHECK(ibv_query_port(s->context, 9, &(struct ibv_port_attr){ 0 }));
 	ONE_LINE("ibv_query_port");
 }
@@ -219,6 +232,130 @@ CASE(no_receive_posted, .on = RXE, .vary = EX, .stock_fails = RXE)
 	POST(a, IBV_WR_SEND, 1, 0, 8);
 	EXPECT(a->send_cq, 1, IBV_WC_RNR_RETRY_EXC_ERR);
 	ONE_LINE("RNR", "receive", "rcvd_rnr_err", number(a->qp->qp_num));
+}
+
+CASE(no_receive_uses_up_retry_cnt, .on = RXE, .min_linux = LINUX(6, 1), .kernel_path = true)
+{
+	log_level("error");
+	PAIR(.retry_cnt = 3, .timeout = 12, .rnr_timer = NONE);
+	POST(a, IBV_WR_SEND, 1, 0, 8);
+	EXPECT(a->send_cq, 1, IBV_WC_RETRY_EXC_ERR);
+	ONE_LINE("no receive", "rcvd_rnr_err rose");
+}
+
+CASE(bad_local_buffer, .on = BOTH, .vary = EX, .stock_fails = BOTH)
+{
+	log_level("error");
+	PAIR();
+	POST(a, IBV_WR_RDMA_WRITE, 1, a->shape.bytes - 10, 11);
+	EXPECT(a->send_cq, 1, IBV_WC_LOC_PROT_ERR);
+	ONE_LINE(hex("lkey ", a->mr->lkey), hex("11 bytes at ", (uintptr_t)a->buffer + a->shape.bytes - 10),
+		 hex("65536 bytes at ", (uintptr_t)a->buffer));
+	if (run.siw)
+		return;
+	POST(a, IBV_WR_SEND, 2, 0, 8);
+	EXPECT(a->send_cq, 2, IBV_WC_WR_FLUSH_ERR);
+	ONE_LINE("since wr_id 1 failed");
+}
+
+CASE(bad_remote_buffer, .on = RXE, .vary = EX, .min_linux = LINUX(6, 1), .stock_fails = RXE)
+{
+	log_level("error");
+	PAIR();
+	struct ibv_send_wr wr = request(a, IBV_WR_RDMA_READ, 1, ONE(a, 0, 77), 1);
+	wr.wr.rdma.rkey ^= 1;
+	OK(post_one(a, wr));
+	EXPECT(a->send_cq, 1, IBV_WC_REM_ACCESS_ERR);
+	ONE_LINE(hex("rkey ", wr.wr.rdma.rkey), hex("", wr.wr.rdma.remote_addr), "77 bytes");
+}
+
+CASE(receive_without_local_write, .on = BOTH, .vary = EX | SRQ, .stock_fails = BOTH)
+{
+	log_level("error");
+	PAIR();
+	b->mr = MADE(ibv_reg_mr(b->pd, b->buffer, 4096, 0));
+	RECEIVE(b, 1, 0, 100);
+	POST(a, IBV_WR_SEND, 1, 0, 8);
+	CHECK(NEXT(b->recv_cq).status);
+	ONE_LINE(hex("lkey ", b->mr->lkey), "that lacks IBV_ACCESS_LOCAL_WRITE");
+}
+
+CASE(iwarp_send_before_the_receive, .on = SIW, .vary = EX, .stock_fails = SIW)
+{
+	log_level("error");
+	PAIR();
+	RECEIVE(a, 1, 0, 100);
+	POST(a, IBV_WR_SEND, 2, 0, 8);
+	EXPECT(a->recv_cq, 1, IBV_WC_WR_FLUSH_ERR);
+	ONE_LINE("iWARP does not retry");
+}
+
+CASE(stalled_request_is_named_once, .on = RXE, SENDS_CAN_WAIT, .stock_fails = RXE)
+{
+	log_level("error");
+	struct side *senders[3];
+	struct ibv_wc wc;
+	for (int i = 0; i < 3; i++) {
+		PAIR(.rnr_timer = 24);
+		senders[i] = a;
+		if (i == 1)
+			set_state(b, IBV_QPS_ERR);
+		POST(a, i == 1 ? IBV_WR_RDMA_WRITE : IBV_WR_SEND, 770 + i, 0, 8);
+	}
+	EQUAL(poll_some(senders[0]->send_cq, 1, &wc), 0);
+	NO_LINE();
+	usleep(3200000);
+	EQUAL(poll_some(senders[0]->send_cq, 1, &wc), 0);
+	ONE_LINE("wr_id 770", "no progress", "no receive");
+	POST(senders[1], IBV_WR_SEND, 5, 0, 8);
+	ONE_LINE("wr_id 771", "no progress", "does not answer", "retry_cnt 7");
+	EQUAL(poll_some(senders[2]->recv_cq, 1, &wc), 0);
+	ONE_LINE("wr_id 772");
+	usleep(200000);
+	for (int i = 0; i < 3; i++)
+		EQUAL(poll_some(senders[i]->send_cq, 1, &wc), 0);
+	NO_LINE();
+}
+
+CASE(memory_that_cannot_be_pinned, .on = BOTH, .kernel_path = true, .stock_fails = BOTH)
+{
+	log_level("error");
+	struct ibv_pd *pd = MADE(ibv_alloc_pd(open_device()));
+	size_t page = getpagesize();
+	uint8_t *memory = pages(3 * page);
+	OK(mprotect(memory + page, page, PROT_READ));
+	NOT_MADE(ibv_reg_mr(pd, memory, 3 * page, ALL_ACCESS));
+	ONE_LINE(hex("", (uintptr_t)memory + page), "read-only");
+	OK(munmap(memory + page, page));
+	NOT_MADE(ibv_reg_mr(pd, memory, 3 * page, ALL_ACCESS));
+	ONE_LINE(hex("nothing is mapped at ", (uintptr_t)memory + page));
+}
+
+/* The guest's root is ext4. */
+CASE(shared_file_mapping, .on = RXE, .min_linux = LINUX(6, 5), .kernel_path = true)
+{
+	log_level("error");
+	struct ibv_pd *pd = MADE(ibv_alloc_pd(open_device()));
+	int file = open("/var/tmp", O_TMPFILE | O_RDWR, 0600);
+	OK(ftruncate(file, 1 << 16));
+	void *memory = mmap(NULL, 1 << 16, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+	EQUAL(NOT_MADE(ibv_reg_mr(pd, memory, 1 << 16, ALL_ACCESS)), EFAULT);
+	ONE_LINE("/var/tmp", "file mapping cannot be pinned", "tmpfs", "IBV_ACCESS_ON_DEMAND");
+}
+
+CASE(two_devices_on_one_veth_pair, .on = RXE, .kernel_path = true, .slow = true)
+{
+	log_level("error");
+	OK(system("set -e; ip link add near type veth peer name far; n=1; for end in near far; do"
+		  " ip link set $end addrgenmode none up; ip address add 198.51.100.$n/24 dev $end;"
+		  " rdma link add $end type rxe netdev $end; n=2; done; sleep 1"));
+	run.device = "near";
+	struct side *s = SIDE();
+	step_to(s, IBV_QPS_INIT, 0);
+	MODIFY_FAILS(s, IBV_QPS_RTR, attr.ah_attr.grh.dgid.raw[15] = 2);
+	ONE_LINE("accept_local=1", "rp_filter=0");
+	destroy_side(s);
+	OK(system("rdma link delete near && rdma link delete far && ip link delete near"));
 }
 
 CASE(peer_gone, .on = RXE, .vary = EX, .stock_fails = RXE)

@@ -4,23 +4,20 @@
 //! verbs interface promises of that argument, and checks what a mistaken program can get wrong.
 #![allow(unsafe_code)]
 
+mod pointers;
 mod requests;
 
-use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::Deref;
 
-use triomphe::{Arc, ArcBorrow, OffsetArc};
+use triomphe::{Arc, OffsetArc};
 
-pub use self::requests::{RecvWr, SendWr, address, binding, inline_data};
-use super::given;
+pub use self::pointers::{FromC, Pointer};
+pub use self::requests::{RecvWr, SendWr, binding, inline_data};
+use crate::abi::libibverbs;
 use crate::abi::sys::*;
 use crate::control::context::{Context, EventFd};
-use crate::control::cq::Cq;
-use crate::control::pd::{Pd, Td};
-use crate::control::qp::Qp;
-use crate::control::srq::Srq;
 use crate::driver::Driver;
 use crate::error::Result;
 
@@ -58,134 +55,63 @@ pub fn event_fd<D: Driver>(context: &Context<D>) -> EventFd {
         .then(|| unsafe { (*context.public()).async_fd })
 }
 
-/// A pointer, inside an attribute structure, to an object that may be another device's.
-pub trait Handle: Sized {
-    fn context(&self) -> *mut ibv_context;
-}
-
-macro_rules! handles {
-    ($($name:ty),*) => {$(
-        impl Handle for $name {
-            fn context(&self) -> *mut ibv_context {
-                self.context
-            }
-        }
-    )*};
-}
-handles!(ibv_pd, ibv_td, ibv_cq, ibv_srq, ibv_comp_channel);
-
-/// Names the object of ours that begins with the public structure `P`.
-///
-/// # Safety
-///
-/// Every `P` whose context belongs to driver `D` is the start of a counted `Self`.
-pub unsafe trait Behind<D, P> {}
-
-// SAFETY: these are the only objects that the ops of a context of `D` return, for each type.
-unsafe impl<D> Behind<D, ibv_pd> for Pd<D> {}
-// SAFETY: as above.
-unsafe impl<D> Behind<D, ibv_td> for Td {}
-// SAFETY: as above.
-unsafe impl<D: Driver> Behind<D, ibv_cq> for Cq<D> {}
-// SAFETY: as above.
-unsafe impl<D: Driver> Behind<D, ibv_srq> for Srq<D> {}
-
-/// `pointer` is null, or a live verbs object that the program passed in `field`.
-fn of_context<'a, D: Driver, P: Handle>(
-    context: &Context<D>,
-    pointer: *mut P,
-    field: &'static str,
-) -> Result<Option<&'a P>> {
-    // SAFETY: see above.
-    let public = unsafe { pointer.as_ref() };
-    require!(
-        public.is_none_or(|it| it.context() == context.public()),
-        EINVAL,
-        "{field} belongs to another context"
-    );
-    Ok(public)
-}
-
-pub fn optional_object<D: Driver, P: Handle, T: Behind<D, P>>(
-    context: &Context<D>,
-    pointer: *mut P,
-    field: &'static str,
-) -> Result<Option<Arc<T>>> {
-    // SAFETY: it is this context's, so it is the start of a `T` that the program holds.
-    Ok(of_context(context, pointer, field)?
-        .map(|_| unsafe { ArcBorrow::from_ptr(pointer.cast::<T>()) }.clone_arc()))
-}
-
-pub fn object<D: Driver, P: Handle, T: Behind<D, P>>(
-    context: &Context<D>,
-    pointer: *mut P,
-    field: &'static str,
-) -> Result<Arc<T>> {
-    given(optional_object(context, pointer, field)?, field)
-}
-
-pub fn channel_fd<D: Driver>(
-    context: &Context<D>,
-    channel: *mut ibv_comp_channel,
-) -> Result<Option<i32>> {
-    Ok(of_context(context, channel, "channel")?.map(|channel| channel.fd))
-}
-
-/// The QP that an asynchronous event says has failed.
-pub fn failed_qp<D: Driver>(event: &ibv_async_event) -> Option<&Qp<D>> {
-    let fatal = matches!(
-        event.event_type,
-        IBV_EVENT_QP_FATAL | IBV_EVENT_QP_REQ_ERR | IBV_EVENT_QP_ACCESS_ERR
-    );
-    // SAFETY: these events carry the QP's address, which stays valid until they are acknowledged.
-    fatal
-        .then(|| unsafe { event.element.qp.cast::<Qp<D>>().as_ref() })
-        .flatten()
-}
-
-/// The CQ that an asynchronous event says has overflowed.
-pub fn overflowed_cq<D: Driver>(event: &ibv_async_event) -> Option<&Cq<D>> {
-    // SAFETY: this event carries the CQ's address, which stays valid until it is acknowledged.
-    (event.event_type == IBV_EVENT_CQ_ERR)
-        .then(|| unsafe { event.element.cq.cast::<Cq<D>>().as_ref() })
-        .flatten()
-}
-
 /// An array whose length comes in another argument.
 #[repr(transparent)]
 pub struct ListArg<T>(*mut T);
 
 impl<T> ListArg<T> {
-    /// `count` is that other argument, which the caller has checked against a limit.
-    #[inline(always)]
-    pub fn get<'a>(&self, count: usize, name: &'static str) -> Result<&'a [T]> {
-        if self.0.is_null() {
-            require!(count == 0, EINVAL, "{name} is null");
-            return Ok(&[]);
-        }
+    /// # Safety
+    ///
+    /// `count` is that other argument.
+    pub unsafe fn get(&self, count: usize, name: &'static str) -> Result<&[T]> {
         // SAFETY: the program says that this many items are there.
-        Ok(unsafe { std::slice::from_raw_parts(self.0, count) })
+        unsafe { list(self.0, count, name) }
     }
 }
 
 impl<T> ListArg<MaybeUninit<T>> {
     /// None if the pointer is null.
-    #[inline(always)]
-    pub fn get_mut(&mut self, count: usize) -> Option<&mut [MaybeUninit<T>]> {
+    ///
+    /// # Safety
+    ///
+    /// `count` is that other argument.
+    pub unsafe fn get_mut(&mut self, count: usize) -> Option<&mut [MaybeUninit<T>]> {
         // SAFETY: the program says that there is room for this many items.
         (!self.0.is_null()).then(|| unsafe { std::slice::from_raw_parts_mut(self.0, count) })
     }
 }
 
-/// A structure to fill, which the program may have compiled with another size than ours.
-#[repr(transparent)]
-pub struct OutputArg(*mut u8);
+/// # Safety
+///
+/// `start` is null, or `count` items lie there for as long as the result is used.
+unsafe fn list<'a, T>(start: *const T, count: usize, name: &'static str) -> Result<&'a [T]> {
+    if start.is_null() {
+        require!(count == 0, EINVAL, "{name} is null");
+        return Ok(&[]);
+    }
+    // SAFETY: the caller's promise.
+    Ok(unsafe { std::slice::from_raw_parts(start, count) })
+}
 
-impl OutputArg {
-    /// Fills `size` bytes at `offset`, which the caller knows to be there: `value`, then zeros.
-    pub fn fill<T>(&self, offset: usize, size: usize, value: &T) -> Result<()> {
+/// A structure to fill. It has `SIZE` bytes in every release of the headers, and more in some.
+#[repr(transparent)]
+pub struct OutputArg<const SIZE: usize>(*mut u8);
+
+impl<const SIZE: usize> OutputArg<SIZE> {
+    /// Copies the first `SIZE` bytes of `value`.
+    pub fn fill<T>(&self, value: &T) -> Result<()> {
+        // SAFETY: the verbs interface promises that many.
+        unsafe { self.fill_range(0, SIZE, value) }
+    }
+
+    /// Fills `size` bytes at `offset` with `value`, and then with zeros.
+    ///
+    /// # Safety
+    ///
+    /// The program's structure has these bytes.
+    pub unsafe fn fill_range<T>(&self, offset: usize, size: usize, value: &T) -> Result<()> {
         require!(!self.0.is_null(), EINVAL, "the structure to fill is null");
-        // SAFETY: see above.
+        // SAFETY: the caller's promise. No more is read than a `T` has.
         unsafe {
             self.0.add(offset).write_bytes(0, size);
             self.0
@@ -196,29 +122,32 @@ impl OutputArg {
     }
 }
 
-/// Stores the address of one of our functions, or a flag, in a structure that C will read.
-pub fn put<S, T>(structure: &mut S, offset: usize, value: T) {
-    if offset + size_of::<T>() <= size_of::<S>() {
-        // SAFETY: in bounds. The structures are C's, and any bytes are valid in them.
-        unsafe {
-            std::ptr::from_mut(structure)
-                .cast::<c_void>()
-                .byte_add(offset)
-                .cast::<T>()
-                .write_unaligned(value)
-        };
-    }
+/// A structure through which C calls our functions.
+///
+/// # Safety
+///
+/// Any bytes are valid in it.
+pub unsafe trait CallTable {}
+
+// SAFETY: integers, raw pointers, and optional pointers to functions that are unsafe to call.
+unsafe impl CallTable for ibv_cq_ex {}
+// SAFETY: as above.
+unsafe impl CallTable for libibverbs::Qp {}
+
+/// Stores the address of one of our functions, unless the slot lies past the structure's end.
+pub fn put(table: &mut impl CallTable, offset: usize, function: *const ()) {
+    store(table, offset, function);
 }
 
-/// `ibv_bind_mw` finds the provider by the window, so the QP may be anyone's.
-pub fn qp_of_window<'a, D: Driver>(qp: *mut ibv_qp, mw: &ibv_mw) -> Result<Option<&'a Qp<D>>> {
-    // SAFETY: null, or a live QP; and one of the window's context is one of ours.
-    unsafe {
-        require!(
-            qp.is_null() || (*qp).context == mw.context,
-            EINVAL,
-            "qp belongs to another context"
-        );
-        Ok(qp.cast::<Qp<D>>().as_ref())
+pub fn put_flags(table: &mut impl CallTable, offset: usize, flags: u32) {
+    store(table, offset, flags);
+}
+
+/// `T` is a pointer or an integer.
+fn store<S: CallTable, T>(table: &mut S, offset: usize, value: T) {
+    if offset.saturating_add(size_of::<T>()) <= size_of::<S>() {
+        let table = std::ptr::from_mut(table);
+        // SAFETY: in bounds, `T` has no padding, and any bytes are valid there.
+        unsafe { table.byte_add(offset).cast::<T>().write_unaligned(value) };
     }
 }

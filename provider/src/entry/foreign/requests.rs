@@ -1,14 +1,12 @@
 //! The program's work requests, and what they point to.
 
-use super::{ListArg, given};
+use super::{FromC, Pointer, list};
 use crate::abi::sys::*;
 use crate::abi::verbs::{Sge, WR_ATOMIC_WRITE, WR_FLUSH};
-use crate::control::ah::Ah;
-use crate::control::context::Context;
-use crate::control::receive::Listed;
-use crate::driver::{Address, Driver};
+use crate::entry::given;
 use crate::error::Result;
-use crate::request::{Binding, Opcodes, Operands, Request};
+use crate::queues::WorkRequest;
+use crate::request::{Binding, Opcodes, Operands, Request, check_count};
 
 /// A piece of inline data.
 pub trait Piece {
@@ -16,22 +14,23 @@ pub trait Piece {
 }
 
 impl Piece for Sge {
-    #[inline(always)]
     fn range(&self) -> (usize, usize) {
         (self.addr as usize, self.length as usize)
     }
 }
 
 impl Piece for ibv_data_buf {
-    #[inline(always)]
     fn range(&self) -> (usize, usize) {
         (self.addr.expose_provenance(), self.length)
     }
 }
 
 /// The total length of the pieces, and their bytes, which must not be asked for unless it fits.
-#[inline(always)]
-pub fn inline_data(pieces: &[impl Piece]) -> Result<(u64, impl Iterator<Item = &[u8]>)> {
+///
+/// # Safety
+///
+/// The program gave these pieces as inline data, in the call that is under way.
+pub unsafe fn inline_data(pieces: &[impl Piece]) -> Result<(u64, impl Iterator<Item = &[u8]>)> {
     let mut total = 0_u64;
     for (address, length) in pieces.iter().map(Piece::range) {
         require!(
@@ -54,38 +53,22 @@ pub fn inline_data(pieces: &[impl Piece]) -> Result<(u64, impl Iterator<Item = &
     Ok((total, parts))
 }
 
-/// The address handle of a datagram, which must be of the QP's device.
-#[inline(always)]
-pub fn address<'a, D: Driver>(context: &Context<D>, ah: *mut ibv_ah) -> Result<&'a Address> {
-    // SAFETY: a live address handle has a live context. One device has one provider and one
-    // kernel driver, whose handles all start alike.
-    unsafe {
-        let owner = given(ah.as_ref(), "the UD send's address handle (ah)")?.context;
-        let same_device =
-            owner == context.public() || (*owner).device == (*context.public()).device;
-        require!(
-            same_device,
-            EINVAL,
-            "the address handle belongs to another device"
-        );
-        Ok(&(*ah.cast::<Ah<D>>()).address)
-    }
-}
-
 /// Describes the binding of a window, whichever call asks for it.
-pub fn binding(mw: Option<&ibv_mw>, new_rkey: u32, info: &ibv_mw_bind_info) -> Result<Operands> {
+pub fn binding(
+    mw: Option<&ibv_mw>,
+    new_rkey: u32,
+    info: &FromC<ibv_mw_bind_info>,
+) -> Result<Operands> {
     let (mw, access) = (given(mw, "mw")?, info.mw_access_flags);
     require!(
         mw.type_ != IBV_MW_TYPE_1 || access & IBV_ACCESS_ZERO_BASED == 0,
         EINVAL,
         "a type 1 window cannot be IBV_ACCESS_ZERO_BASED"
     );
-    // SAFETY: null, or an MR that the program holds.
-    let mr_lkey = unsafe { info.mr.as_ref() }.map(|mr| mr.lkey);
     Ok(Operands::Bind(Binding {
         addr: info.addr,
         length: info.length,
-        mr_lkey,
+        mr_lkey: info.mr().lkey(),
         old_rkey: mw.rkey,
         new_rkey,
         access,
@@ -98,49 +81,29 @@ pub struct SendWr(ibv_send_wr);
 #[repr(transparent)]
 pub struct RecvWr(ibv_recv_wr);
 
-macro_rules! listed {
+macro_rules! work_requests {
     ($($name:ty),*) => {$(
-        impl Listed for $name {
-            #[inline(always)]
+        impl WorkRequest for $name {
             fn next(&self) -> Option<&Self> {
                 // SAFETY: null, or the next request of the program's list.
                 unsafe { self.0.next.cast::<Self>().as_ref() }
             }
 
-            #[inline(always)]
             fn wr_id(&self) -> u64 {
                 self.0.wr_id
             }
 
-            #[inline(always)]
-            fn num_sge(&self) -> i32 {
-                self.0.num_sge
-            }
-
-            #[inline(always)]
-            fn sole_sge(&self) -> Option<Sge> {
-                let sole = self.0.next.is_null() && self.0.num_sge == 1;
-                // SAFETY: null, or the one SGE that the program says is there.
-                sole.then(|| unsafe { self.0.sg_list.cast::<Sge>().as_ref() }).flatten().copied()
-            }
-
-            #[inline(always)]
-            fn sges(&self, count: usize) -> Result<&[Sge]> {
-                ListArg(self.0.sg_list.cast()).get(count, "sg_list")
+            fn sges(&self, limit: u32, field: &'static str) -> Result<&[Sge]> {
+                let count = check_count(self.0.num_sge.into(), limit, field)?;
+                // SAFETY: the program says that this many SGEs are there.
+                unsafe { list(self.0.sg_list.cast(), count, "sg_list") }
             }
         }
     )*};
 }
-listed!(SendWr, RecvWr);
+work_requests!(SendWr, RecvWr);
 
 impl SendWr {
-    /// A send, a write or a read, with or without an immediate.
-    #[inline(always)]
-    pub fn is_plain_transfer(&self) -> bool {
-        self.0.opcode <= IBV_WR_RDMA_READ
-    }
-
-    #[inline(always)]
     pub fn request(&self) -> Result<Request> {
         let ibv_send_wr {
             wr_id,
@@ -168,7 +131,8 @@ impl SendWr {
                 }
             } else if opcode == IBV_WR_BIND_MW {
                 let bind = &self.0.__bindgen_anon_2.bind_mw;
-                binding(bind.mw.as_ref(), bind.rkey, &bind.bind_info)?
+                let info = &*std::ptr::from_ref(&bind.bind_info).cast();
+                binding(bind.mw.as_ref(), bind.rkey, info)?
             } else {
                 require!(
                     opcode != WR_FLUSH,
@@ -188,11 +152,24 @@ impl SendWr {
         })
     }
 
+    /// The flag means nothing for a read or an atomic, whose buffer is written to.
+    pub fn inline_data(&self, max_sge: u32) -> Option<Result<(u64, impl Iterator<Item = &[u8]>)>> {
+        let is_inline =
+            self.0.send_flags & IBV_SEND_INLINE != 0 && Opcodes::OUTGOING.contains(self.0.opcode);
+        // SAFETY: the SGEs of such a request are addresses in this process.
+        is_inline.then(|| unsafe { inline_data(self.sges(max_sge, "max_send_sge")?) })
+    }
+
     /// The address handle, QP number and Q_Key of a datagram.
-    #[inline(always)]
-    pub fn destination(&self) -> (*mut ibv_ah, u32, u32) {
-        // SAFETY: any bytes are valid for a raw pointer and two integers.
-        let ud = unsafe { self.0.wr.ud };
-        (ud.ah, ud.remote_qpn, ud.remote_qkey)
+    ///
+    /// # Safety
+    ///
+    /// The request was posted to a UD QP.
+    pub unsafe fn destination(&self) -> (Pointer<'_, ibv_ah>, u32, u32) {
+        // SAFETY: that is the member of the union which such a request uses.
+        unsafe {
+            let ud = self.0.wr.ud;
+            (Pointer::new(ud.ah), ud.remote_qpn, ud.remote_qkey)
+        }
     }
 }

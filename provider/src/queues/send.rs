@@ -1,29 +1,55 @@
 //! Posting sends. `ibv_post_send` takes each request through the steps of [`Sender`] at once;
 //! the `ibv_wr_*` calls, in `batch`, take it through the same steps one call at a time.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use triomphe::Arc;
 
-use super::batch::Batch;
-use super::members::Side;
-use super::pd::Pd;
-use super::qp::Qp;
-use super::receive::Posted;
+use super::Posted;
 use crate::abi::sys::*;
 use crate::abi::verbs::{Sge, WR_ATOMIC_WRITE};
 use crate::driver::{Address, Driver, Published, QpWatch, SendRing};
 use crate::error::{Error, Result};
-use crate::explain::names;
+use crate::explain::{self, names};
+use crate::kernel;
+use crate::regions::Regions;
 use crate::request::{
     Limits, Opcodes, Request, check_message_length, check_operand_length, total_length,
 };
+use crate::ring::{Lock, Sharing};
 
+pub struct SendQueue<D: Driver> {
+    pub(super) sender: Lock<Sender<D>>,
+    /// The state that the program last set. The QP may have failed since.
+    state: AtomicU32,
+}
+
+/// Validates requests and has the driver write them.
 pub struct Sender<D: Driver> {
     pub(super) ring: D::Sends,
     pub limits: Limits,
     pub(super) batch: Batch,
-    pd: Arc<Pd<D>>,
+    /// For the value of an atomic write.
+    regions: Arc<Regions>,
+    pd: u32,
+}
+
+/// The state of the `ibv_wr_*` calls.
+#[derive(Default)]
+pub struct Batch {
+    pub(super) stage: Stage,
+    pub(super) draft: Draft,
+    pub(super) error: Option<Error>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Stage {
+    #[default]
+    Closed,
+    Empty,
+    /// `draft` is the last request, which setters may still add to.
+    Drafting,
+    Failed,
 }
 
 /// A request that is begun and not yet finished.
@@ -38,16 +64,16 @@ pub struct Draft {
 }
 
 impl<D: Driver> Sender<D> {
-    pub fn new(ring: D::Sends, limits: Limits, pd: Arc<Pd<D>>) -> Self {
+    pub fn new(ring: D::Sends, limits: Limits, regions: Arc<Regions>, pd: u32) -> Self {
         Self {
             ring,
             limits,
             batch: Batch::default(),
+            regions,
             pd,
         }
     }
 
-    #[inline(always)]
     pub fn begin(&mut self, request: Request) -> Result<Draft> {
         let request = self.limits.check_request(request)?;
         self.ring.begin(&request)?;
@@ -60,7 +86,6 @@ impl<D: Driver> Sender<D> {
         })
     }
 
-    #[inline(always)]
     pub fn set_destination(
         &mut self,
         draft: &mut Draft,
@@ -79,7 +104,6 @@ impl<D: Driver> Sender<D> {
     }
 
     /// The count of `sges` has been checked.
-    #[inline(always)]
     pub fn set_sges(&mut self, draft: &mut Draft, sges: &[Sge]) -> Result<()> {
         draft.length = check_message_length(total_length(sges))?;
         if draft.opcode == WR_ATOMIC_WRITE {
@@ -89,7 +113,6 @@ impl<D: Driver> Sender<D> {
     }
 
     /// `length` is the sum of the parts, which are not read unless it fits.
-    #[inline(always)]
     pub fn set_inline<'a>(
         &mut self,
         draft: &mut Draft,
@@ -116,15 +139,14 @@ impl<D: Driver> Sender<D> {
             let part = rest
                 .split_off_mut(..sge.length as usize)
                 .unwrap_or_default();
-            self.pd
-                .context
-                .read_registered(self.pd.handle(), *sge, part)?;
+            let address = (self.regions.of_pd(self.pd).check(*sge, false))
+                .map_err(|fault| error!(EINVAL, "{}", explain::key_fault(*sge, fault)))?;
+            kernel::read_own_memory(address, part)?;
         }
         self.ring
             .set_inline(std::iter::once(&value[..]), draft.length)
     }
 
-    #[inline(always)]
     pub fn finish(&mut self, draft: Draft) -> Result<()> {
         require!(
             !draft.lacks_destination,
@@ -137,39 +159,57 @@ impl<D: Driver> Sender<D> {
     }
 }
 
-impl<D: Driver> Qp<D> {
-    /// `stage` takes one request through the steps, and gives the next one.
-    #[inline(always)]
-    pub fn post_send<'a, W>(
+impl<D: Driver> SendQueue<D> {
+    pub fn new(sender: Sender<D>, sharing: Sharing) -> Self {
+        Self {
+            sender: Lock::new(sender, sharing),
+            state: AtomicU32::new(IBV_QPS_RESET),
+        }
+    }
+
+    pub fn set_state(&self, state: ibv_qp_state) {
+        self.state.store(state, Relaxed);
+    }
+
+    /// `write` takes one request through the steps of the `Sender`, and gives the next one.
+    pub fn post<'a, W>(
         &self,
+        watch: &D::QpWatch,
         first: &'a W,
-        stage: impl Fn(&mut Sender<D>, &'a W) -> Result<Option<&'a W>>,
+        write: impl Fn(&mut Sender<D>, &'a W) -> Result<Option<&'a W>>,
     ) -> Posted<'a, W> {
-        let at_first = |error| (first, error);
-        let mut sender = self
-            .sender
-            .lock_unless_parked()
-            .ok_or_else(inside_own_batch)
-            .map_err(at_first)?;
-        self.check_can_send().map_err(at_first)?;
+        let Some(mut sender) = self.sender.lock_unless_parked() else {
+            return Posted::nothing(
+                first,
+                error!(
+                    EINVAL,
+                    "this thread has a batch open on the QP; end it with ibv_wr_complete first"
+                ),
+            );
+        };
+        if let Err(error) = self.check_can_send() {
+            return Posted::nothing(first, error);
+        }
         let mut wr = first;
-        let result = loop {
-            match stage(&mut sender, wr) {
+        let refused = loop {
+            match write(&mut sender, wr) {
                 Ok(Some(next)) => wr = next,
-                Ok(None) => break Ok(()),
-                Err(error) if std::ptr::eq(wr, first) => return Err((wr, error)),
-                Err(error) => break Err((wr, error)),
+                Ok(None) => break None,
+                Err(error) if std::ptr::eq(wr, first) => return Posted::nothing(first, error),
+                Err(error) => break Some((wr, error)),
             }
         };
         let published = sender.ring.publish();
         drop(sender);
-        published
-            .and_then(|published| self.see_through(published))
-            .map_err(at_first)?;
-        result
+        match published.and_then(|published| ring_doorbell_if_needed(watch, published)) {
+            Ok(may_need_flush) => Posted {
+                refused,
+                may_need_flush,
+            },
+            Err(error) => Posted::nothing(first, error),
+        }
     }
 
-    #[inline(always)]
     pub(super) fn check_can_send(&self) -> Result<()> {
         let state = self.state.load(Relaxed);
         require!(
@@ -180,28 +220,14 @@ impl<D: Driver> Qp<D> {
         );
         Ok(())
     }
-
-    /// Does what is left once the queue is unlocked, so that other threads can post meanwhile.
-    #[inline(always)]
-    pub(super) fn see_through(&self, mut published: Published) -> Result<()> {
-        if published == Published::NeedDoorbell {
-            published = self.ring_doorbell()?;
-        }
-        if self.needs_flush_check(published == Published::MaybeStranded) {
-            self.schedule_flush_check(Side::Send);
-        }
-        Ok(())
-    }
-
-    #[inline(never)]
-    fn ring_doorbell(&self) -> Result<Published> {
-        self.watch.ring_doorbell()
-    }
 }
 
-fn inside_own_batch() -> Error {
-    error!(
-        EINVAL,
-        "this thread has a batch open on the QP; end it with ibv_wr_complete first"
-    )
+/// Called once the queue is unlocked, so that other threads can post meanwhile. The result says
+/// whether the requests may need a flush.
+pub(super) fn ring_doorbell_if_needed(watch: &impl QpWatch, published: Published) -> Result<bool> {
+    let published = match published {
+        Published::NeedDoorbell => watch.ring_doorbell()?,
+        other => other,
+    };
+    Ok(published == Published::MayNeedFlush)
 }

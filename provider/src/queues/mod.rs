@@ -1,0 +1,36 @@
+//! The data path: what posting does, for every driver. A QP or an SRQ owns these queues, and they
+//! know nothing of it.
+
+mod batch;
+mod receive;
+mod send;
+
+pub use self::receive::ReceiveQueue;
+pub use self::send::{Draft, SendQueue, Sender};
+use crate::abi::verbs::Sge;
+use crate::error::{Error, Result};
+
+/// A linked list of work requests, from the one at hand on.
+pub trait WorkRequest {
+    fn next(&self) -> Option<&Self>;
+    fn wr_id(&self) -> u64;
+    /// `num_sge` is checked against the queue's `limit`, called `field`, before the list is read.
+    fn sges(&self, limit: u32, field: &'static str) -> Result<&[Sge]>;
+}
+
+/// What became of a list.
+pub struct Posted<'a, W> {
+    /// The request that was refused, and why. Those before it run; it and the rest never do.
+    pub refused: Option<(&'a W, Error)>,
+    /// If the QP has failed, the requests will not complete until it is flushed again.
+    pub may_need_flush: bool,
+}
+
+impl<'a, W> Posted<'a, W> {
+    fn nothing(first: &'a W, error: Error) -> Self {
+        Self {
+            refused: Some((first, error)),
+            may_need_flush: false,
+        }
+    }
+}

@@ -1,0 +1,102 @@
+/* Requests that have to be sent again still complete. */
+#include "harness/work.h"
+
+#include <pthread.h>
+
+static void post_fenced(struct side *a, enum ibv_wr_opcode opcode, uint64_t id, int offset)
+{
+	struct ibv_send_wr wr = request(a, opcode, id, ONE(a, offset, 8), 1);
+	wr.send_flags |= IBV_SEND_FENCE;
+	OK(post_one(a, wr));
+}
+
+CASE(fenced_send_then_read, .on = RXE, .vary = EX, SENDS_CAN_WAIT, .stock_fails = RXE)
+{
+	PAIR(.channel = true, .rnr_timer = 14);
+	OK(ibv_req_notify_cq(a->send_cq, 0));
+	post_fenced(a, IBV_WR_SEND, 1, 0);
+	POST(a, IBV_WR_RDMA_READ, 2, 100, 8);
+	usleep(30000);
+	RECEIVE(b, 1, 0, 100);
+	CHECK(readable(a->channel->fd, patience()));
+	SENT(a, 1);
+	SENT(a, 2);
+}
+
+CASE(read_then_fenced_send_then_read, .on = RXE, .vary = EX, SENDS_CAN_WAIT, .stock_fails = RXE)
+{
+	PAIR(.rnr_timer = 14);
+	for (int round = 1; round <= 8; round++) {
+		enum ibv_wr_opcode last = round % 2 ? IBV_WR_RDMA_READ : IBV_WR_ATOMIC_FETCH_AND_ADD;
+		fill(b->buffer, 30000, round);
+		struct ibv_send_wr *bad, wrs[] = {
+			request(a, IBV_WR_RDMA_READ, 0, ONE(a, 0, 30000), 1),
+			request(a, IBV_WR_SEND, 1, ONE(a, 0, 30000), 1),
+			request(a, last, 2, ONE(a, 40000, 8), 1),
+		};
+		wrs[1].send_flags |= IBV_SEND_FENCE;
+		CHAIN(wrs, 3);
+		OK(try_post(a, wrs, &bad));
+		usleep(20000);
+		RECEIVE(b, 1, 30000, 30000);
+		for (int id = 0; id < 3; id++)
+			SENT(a, id);
+		RECEIVED(b, 1);
+		CHECK(filled(b->buffer + 30000, 30000, round));
+	}
+}
+
+/* The second read holds the credit that its own fence waits for. */
+CASE(fenced_read_behind_a_send, .on = RXE, .vary = EX, SENDS_CAN_WAIT, .stock_fails = RXE)
+{
+	PAIR(.rnr_timer = 14);
+	POST(a, IBV_WR_SEND, 1, 0, 8);
+	post_fenced(a, IBV_WR_RDMA_READ, 2, 100);
+	usleep(30000);
+	RECEIVE(b, 1, 0, 100);
+	SENT(a, 1);
+	SENT(a, 2);
+}
+
+static void *receive_and_disconnect(void *side)
+{
+	struct side *b = side;
+	struct ibv_cq *cq;
+	void *unused;
+	OK(ibv_get_cq_event(b->channel, &cq, &unused));
+	RECEIVED(b, 1);
+	set_state(b, IBV_QPS_ERR);
+	ibv_ack_cq_events(cq, 1);
+	return NULL;
+}
+
+/* Gives the number of rounds whose send was not acknowledged. */
+static int lost_acknowledgements(int rounds)
+{
+	PAIR(.channel = true, .retry_cnt = 2, .timeout = 16);
+	int lost = 0;
+	for (int round = 0; round < rounds; round++) {
+		pthread_t receiver;
+		RECEIVE(b, 1, 0, 100);
+		OK(ibv_req_notify_cq(b->recv_cq, 0));
+		OK(pthread_create(&receiver, NULL, receive_and_disconnect, b));
+		usleep(20000);
+		POST(a, IBV_WR_SEND, 1, 0, 8);
+		OK(pthread_join(receiver, NULL));
+		lost += NEXT(a->send_cq).status != IBV_WC_SUCCESS;
+		set_state(a, IBV_QPS_RESET);
+		set_state(b, IBV_QPS_RESET);
+		connect_sides(a, b);
+	}
+	return lost;
+}
+
+CASE(receiver_disconnects_at_once, .on = RXE)
+{
+	EQUAL(lost_acknowledgements(30), 0);
+}
+
+CASE(receiver_disconnects_at_once_at_length, .on = RXE, .slow = true)
+{
+	EQUAL(lost_acknowledgements(500), 0);
+}
