@@ -7,6 +7,7 @@ pub mod ah;
 pub mod context;
 pub mod cq;
 pub mod failure;
+pub mod last_wqe;
 pub mod late_flush;
 pub mod members;
 pub mod mr;

@@ -7,6 +7,7 @@ use triomphe::Arc;
 
 use super::context::EventFd;
 use super::cq::Cq;
+use super::last_wqe::LastWqe;
 use super::late_flush::FlushState;
 use super::members::{Membership, Side};
 use super::object::{Public, build};
@@ -42,6 +43,7 @@ pub struct Qp<D: Driver> {
     cqs: [Membership<D>; 2],
     srq: Option<Arc<Srq<D>>>,
     pub(super) history: Mutex<History>,
+    pub(super) last_wqe: Mutex<LastWqe>,
     /// Of its PD, its CQs and its SRQ.
     _uses: [Use; 4],
 }
@@ -175,6 +177,7 @@ impl<D: Driver> Qp<D> {
                 signal_all,
                 cap,
                 history: Mutex::default(),
+                last_wqe: Mutex::default(),
                 _uses: uses,
                 pd,
                 cqs,
@@ -213,6 +216,9 @@ impl<D: Driver> Qp<D> {
                 self.sends.set_state(state);
                 locked(&self.history).note_state(state, &self.pd.context.device);
                 self.flush_state.set_failure_seen(state == IBV_QPS_ERR);
+                if state == IBV_QPS_RESET {
+                    locked(&self.last_wqe).note_reset();
+                }
             }
             Ok(())
         };

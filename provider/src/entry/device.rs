@@ -63,7 +63,11 @@ pub extern "C" fn query_rt_values<D: Driver>(
     )
 }
 
-pub extern "C" fn async_event<D: Driver>(context: ContextArg<D>, event: &FromC<ibv_async_event>) {
+pub extern "C" fn async_event<D: Driver>(
+    context: ContextArg<D>,
+    event: &mut FromC<ibv_async_event>,
+) {
+    event.hide_repeated_last_wqe::<D>();
     trace!(
         "ibv_get_async_event: {}: event type {}",
         **context, event.event_type

@@ -92,6 +92,17 @@ impl FromC<ibv_async_event> {
         fatal.then(|| unsafe { self.element.qp.cast::<Qp<D>>().as_ref() })?
     }
 
+    /// libibverbs cannot be made to drop an event. So a repeat becomes one that asks nothing of
+    /// the program, and is acknowledged in the same way.
+    pub fn hide_repeated_last_wqe<D: Driver>(&mut self) {
+        let last_wqe = self.event_type == IBV_EVENT_QP_LAST_WQE_REACHED;
+        // SAFETY: both events carry the QP's address, which is valid until they are acknowledged.
+        let qp = last_wqe.then(|| unsafe { self.element.qp.cast::<Qp<D>>().as_ref() });
+        if qp.flatten().is_some_and(Qp::repeats_last_wqe) {
+            self.0.event_type = IBV_EVENT_COMM_EST;
+        }
+    }
+
     /// The CQ that the event says has overflowed.
     pub fn overflowed_cq<D: Driver>(&self) -> Option<&Cq<D>> {
         let overflowed = self.event_type == IBV_EVENT_CQ_ERR;
