@@ -160,7 +160,6 @@ fn prepare_files(job: &Job) -> Result<()> {
             .with_context(|| format!("cannot mount {}", share.path.display()))?;
         }
     }
-    link_modules(job)?;
     if let Some(library) = &job.library {
         fs::create_dir_all(channel::LINK_FOLDER)?;
         library.link_from(Path::new(channel::LINK_FOLDER))?;
@@ -174,22 +173,6 @@ fn prepare_files(job: &Job) -> Result<()> {
     {
         let _ = fs::remove_file(name);
         symlink(format!("/proc/self/fd/{number}"), name)?;
-    }
-    Ok(())
-}
-
-/// Older releases of virtme-ng make this link only if the host has a /lib/modules.
-fn link_modules(job: &Job) -> io::Result<()> {
-    let (folder, release) = (Path::new("/lib/modules"), module::kernel_release());
-    let shared = job
-        .shares
-        .iter()
-        .rfind(|share| share.path.ends_with(&release));
-    if !folder.exists()
-        && let Some(modules) = shared
-    {
-        fs::create_dir(folder)?;
-        symlink(&modules.path, folder.join(&release))?;
     }
     Ok(())
 }

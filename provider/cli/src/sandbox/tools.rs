@@ -18,8 +18,8 @@ use std::{
 
 /// The release of virtme-ng that is fetched. It is the first that runs without udev.
 const FETCHED: (u32, u32) = (1, 42);
-/// Earlier releases give QEMU conflicting serial ports when asked to show the boot console.
-const OLDEST: (u32, u32) = (1, 23);
+/// Earlier releases keep their overlays in /tmp, and so cannot also overlay /tmp itself.
+const OLDEST: (u32, u32) = (1, 26);
 
 /// Fails, with the command that installs them, if any of these programs is missing.
 pub fn require(purpose: &str, programs: &[(&str, Package)]) -> Result<()> {
