@@ -104,14 +104,11 @@ impl Files {
         std::mem::take(&mut self.changed).into_iter().collect()
     }
 
-    /// Gives the event's key.
-    pub fn push(&mut self, file: FileId, event: Event) -> u64 {
-        self.last_key += 1;
+    pub fn insert(&mut self, file: FileId, key: u64, event: Event) {
         if let Some(open) = self.open.get_mut(&file) {
-            open.events.insert(self.last_key, Box::new(event));
+            open.events.insert(key, Box::new(event));
             self.changed.insert(file);
         }
-        self.last_key
     }
 
     pub fn get(&self, file: FileId, key: u64) -> Option<&Event> {
@@ -129,15 +126,18 @@ impl Files {
         Some((key, self.remove(file, key)?))
     }
 
-    /// Queues an event of `id`'s.
-    pub fn report(&mut self, id: &mut Id, mut event: Event) {
+    /// Queues an event of `id`'s, and gives its key.
+    pub fn report(&mut self, id: &mut Id, mut event: Event) -> Option<u64> {
         if id.uid == 0 {
-            return;
+            return None;
         }
         if event.body.uid == 0 {
             event.body.uid = id.uid;
         }
-        id.queued.insert(self.push(id.file, event));
+        self.last_key += 1;
+        self.insert(id.file, self.last_key, event);
+        id.queued.insert(self.last_key);
+        Some(self.last_key)
     }
 }
 
@@ -153,9 +153,6 @@ impl Cm {
         if let Some(id) = self.ids.get_mut(&event.owner) {
             id.queued.remove(&key);
             id.events_reported = id.events_reported.wrapping_add(1);
-        }
-        if let Some(membership) = self.memberships.get_mut(&event.body.id) {
-            membership.reported = true;
         }
         if event.request().is_some() {
             self.admit_next_request(event.owner);

@@ -147,7 +147,7 @@ impl Cm {
             self.files.remove_handle(id.file, membership);
         }
         if let Some(binding) = id.binding {
-            self.ports.release(binding, handle);
+            self.ports.release(binding);
         }
         for key in id.queued {
             // The program never learnt of these requests, so it cannot destroy their ids.
@@ -189,9 +189,10 @@ impl Cm {
                 continue;
             };
             id.file = to;
-            for key in std::mem::take(&mut id.queued) {
-                let event = self.files.remove(from, key);
-                id.queued.extend(event.map(|e| self.files.push(to, e)));
+            for &key in &id.queued {
+                if let Some(event) = self.files.remove(from, key) {
+                    self.files.insert(to, key, event);
+                }
             }
             for &moved in id.memberships.iter().chain([&handle]) {
                 self.files.remove_handle(from, moved);
@@ -226,7 +227,7 @@ impl Cm {
             (option::ID, ..=option::ID_ACK_TIMEOUT, _) => return Err(Errno::EINVAL),
             _ => return Err(Errno::ENOSYS),
         }
-        self.ports.update(id, c.id);
+        self.ports.update(id);
         Ok(())
     }
 }

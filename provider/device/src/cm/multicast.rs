@@ -15,8 +15,8 @@ const MULTICAST_QP: u32 = 0xff_ffff;
 
 pub struct Membership {
     id: Handle,
-    /// Whether the program has read its one event.
-    pub reported: bool,
+    /// The key of its one event.
+    event: Option<u64>,
 }
 
 impl Cm {
@@ -34,31 +34,32 @@ impl Cm {
             return Err(Errno::EINVAL);
         }
         let handle = self.allocate(file)?;
-        let (id, reported) = (c.id, false);
-        self.memberships.insert(handle, Membership { id, reported });
-        owned(&mut self.ids, file, id)?.memberships.insert(handle);
-
         let mut ah_attr = Path::new(source, group, &Options::default(), addresses).ah_attr();
         ah_attr.grh.flow_label = 0;
-        let mut event = Event::new(id, event::MULTICAST_JOIN, 0).with(abi::UdParam {
+        let mut event = Event::new(c.id, event::MULTICAST_JOIN, 0).with(abi::UdParam {
             qp_num: MULTICAST_QP,
             qkey: abi::UDP_QKEY,
             ah_attr,
             ..FromZeros::new_zeroed()
         });
         (event.body.uid, event.body.id) = (c.uid, handle);
-        self.report(event);
+        let id = owned(&mut self.ids, file, c.id)?;
+        id.memberships.insert(handle);
+        let event = self.files.report(id, event);
+        self.memberships
+            .insert(handle, Membership { id: c.id, event });
         Ok(handle)
     }
 
     pub(super) fn leave(&mut self, file: FileId, c: abi::DestroyId) -> nix::Result<u32> {
-        let &Membership { id, reported } = self.memberships.get(&c.id).ok_or(Errno::ENOENT)?;
+        let &Membership { id, event } = self.memberships.get(&c.id).ok_or(Errno::ENOENT)?;
         let id = owned(&mut self.ids, file, id)?;
-        let is_its_event =
-            |&key: &u64| self.files.get(file, key).is_some_and(|e| e.body.id == c.id);
-        if !reported && let Some(key) = id.queued.iter().copied().find(is_its_event) {
-            id.queued.remove(&key);
+        let mut reported = event.is_some();
+        if let Some(key) = event
+            && id.queued.remove(&key)
+        {
             self.files.remove(file, key);
+            reported = false;
         }
         id.memberships.remove(&c.id);
         self.memberships.remove(&c.id);

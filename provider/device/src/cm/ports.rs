@@ -1,7 +1,7 @@
 //! Who holds which port, and who listens there. The ports are the device's own, not the host's.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 
 use nix::errno::Errno;
@@ -55,7 +55,16 @@ impl Binding {
 struct Port {
     /// Counted, so that any number of ids that reuse an address cost a newcomer one comparison.
     holders: BTreeMap<Binding, usize>,
-    listeners: BTreeMap<Handle, Binding>,
+    listeners: BTreeMap<IpAddr, (Binding, Handle)>,
+}
+
+/// The only addresses whose holders matter to one that is no wildcard.
+fn and_wildcards(address: IpAddr) -> [IpAddr; 3] {
+    [
+        address,
+        Ipv4Addr::UNSPECIFIED.into(),
+        Ipv6Addr::UNSPECIFIED.into(),
+    ]
 }
 
 #[derive(Default)]
@@ -84,12 +93,12 @@ impl Ports {
     }
 
     /// Follows a change to the address or options of an id that does not listen.
-    pub fn update(&mut self, id: &mut Id, handle: Handle) {
+    pub fn update(&mut self, id: &mut Id) {
         if let (Some(old), Some(source)) = (id.binding, id.source)
             && let new = Binding::of(id, source)
             && new != old
         {
-            self.release(old, handle);
+            self.release(old);
             self.hold(new);
             id.binding = Some(new);
         }
@@ -102,21 +111,22 @@ impl Ports {
             shared: false,
             ..old
         };
-        self.release(old, handle);
+        self.release(old);
         if let Err(errno) = self.check(&new) {
             self.hold(old);
             return Err(errno);
         }
-        self.hold(new).listeners.insert(handle, new);
+        self.hold(new).listeners.insert(new.address, (new, handle));
         (id.binding, id.options.reuse_address) = (Some(new), false);
         Ok(())
     }
 
-    pub fn release(&mut self, binding: Binding, handle: Handle) {
+    pub fn release(&mut self, binding: Binding) {
         let Some(port) = self.held.get_mut(&binding.port) else {
             return;
         };
-        port.listeners.remove(&handle);
+        // A listener is the only holder of its address.
+        port.listeners.remove(&binding.address);
         match port.holders.get_mut(&binding) {
             Some(count) if *count > 1 => *count -= 1,
             _ => drop(port.holders.remove(&binding)),
@@ -129,9 +139,11 @@ impl Ports {
     pub fn listener(&self, port_space: u16, address: SocketAddr) -> Result<Handle, Missed> {
         let port = self.held.get(&(port_space, address.port()));
         let port = port.filter(|port| !port.listeners.is_empty());
-        let mut listeners = port.ok_or(Missed::Port)?.listeners.iter();
-        let found = listeners.find(|(_, binding)| binding.covers(address.ip()));
-        found.map(|(&handle, _)| handle).ok_or(Missed::Address)
+        let listeners = &port.ok_or(Missed::Port)?.listeners;
+        (and_wildcards(address.ip()).iter())
+            .filter_map(|candidate| listeners.get(candidate))
+            .find_map(|(binding, handle)| binding.covers(address.ip()).then_some(*handle))
+            .ok_or(Missed::Address)
     }
 
     #[cfg(test)]
@@ -140,9 +152,23 @@ impl Ports {
     }
 
     fn check(&self, binding: &Binding) -> nix::Result<()> {
-        let port = self.held.get(&binding.port);
-        let mut holders = port.into_iter().flat_map(|port| port.holders.keys());
-        (holders.find_map(|holder| binding.conflict(holder))).map_or(Ok(()), Err)
+        let Some(Port { holders, .. }) = self.held.get(&binding.port) else {
+            return Ok(());
+        };
+        let at = |address, flags| Binding {
+            address,
+            shared: flags,
+            af_only: flags,
+            ..*binding
+        };
+        let conflict = |(holder, _)| binding.conflict(holder);
+        let found = match binding.address.is_unspecified() {
+            true => holders.iter().find_map(conflict),
+            false => (and_wildcards(binding.address).into_iter())
+                .flat_map(|address| holders.range(at(address, false)..=at(address, true)))
+                .find_map(conflict),
+        };
+        found.map_or(Ok(()), Err)
     }
 
     fn hold(&mut self, binding: Binding) -> &mut Port {

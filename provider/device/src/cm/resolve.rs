@@ -122,7 +122,7 @@ impl Cm {
             destination.set_ip(source.ip());
         }
         (id.destination, id.state) = (Some(destination), State::AddressResolved);
-        self.ports.update(id, c.id);
+        self.ports.update(id);
         self.report(Event::new(c.id, event::ADDR_RESOLVED, 0));
         Ok(())
     }
