@@ -11,6 +11,7 @@ use crate::abi::verbs::{Completion, Sge};
 use crate::abi::{Plain, rxe::AddressVector, sys};
 use crate::error::Result;
 use crate::kernel::{CqSpec, Kernel, QpSpec, SrqSpec};
+use crate::library::Route;
 use crate::regions::{LocalKeys, Regions};
 use crate::request::{Opcodes, Request, Wqe};
 
@@ -102,12 +103,6 @@ pub struct Address {
     /// Zero from kernels that number no address handles, and want `vector` in each entry.
     pub number: u32,
     pub vector: AddressVector,
-}
-
-/// What the host's tables say about an address handle's two ends.
-pub struct Route {
-    pub source_gid: [u8; 16],
-    pub destination_mac: [u8; 6],
 }
 
 /// Requests arrive validated. Each is begun, given its data and destination in any order, and

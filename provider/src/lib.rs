@@ -28,6 +28,7 @@ mod rxe;
 mod siw;
 #[cfg(test)]
 mod testing;
+mod write;
 
 /// Runs when libibverbs loads this file. Nothing is exported: the library learns of us here.
 #[cfg(not(test))]

@@ -61,5 +61,5 @@ pub fn enabled(level: Level) -> bool {
 #[cold]
 pub fn write(line: Arguments<'_>) {
     // One write, so that lines from several threads or processes do not mix.
-    crate::kernel::write_to_stderr(format!("ferroce: {line}\n").as_bytes());
+    crate::write::write_to_stderr(format!("ferroce: {line}\n").as_bytes());
 }

@@ -4,9 +4,9 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::Kernel;
-use super::write::write;
 use crate::abi::sys::*;
 use crate::error::{Errno, Result};
+use crate::write::write;
 
 /// The kernel refuses `write` once the process's credentials are not the opener's, as after
 /// `setuid` or `fork`. An ioctl always works, but costs a third more.
@@ -29,9 +29,7 @@ impl Kernel {
             },
             request: ib_uverbs_post_send {
                 response: (&raw mut response).expose_provenance() as u64,
-                qp_handle,
-                wqe_size: size_of::<ib_uverbs_send_wr>() as u32,
-                ..Default::default()
+                ..request(qp_handle)
             },
         };
         if !WRITE_IS_REFUSED.load(Relaxed) {
@@ -42,12 +40,20 @@ impl Kernel {
                 result => return Ok(result.map(drop)?),
             }
         }
-        self.ring_by_ioctl(&command.request)
+        self.ring_doorbell_by_ioctl(qp_handle)
     }
 
     #[cold]
-    fn ring_by_ioctl(self, request: &ib_uverbs_post_send) -> Result<()> {
-        self.invoke::<ib_uverbs_post_send_resp>(IB_USER_VERBS_CMD_POST_SEND, request)
+    pub fn ring_doorbell_by_ioctl(self, qp_handle: u32) -> Result<()> {
+        self.invoke::<ib_uverbs_post_send_resp>(IB_USER_VERBS_CMD_POST_SEND, &request(qp_handle))
             .map(drop)
+    }
+}
+
+fn request(qp_handle: u32) -> ib_uverbs_post_send {
+    ib_uverbs_post_send {
+        qp_handle,
+        wqe_size: size_of::<ib_uverbs_send_wr>() as u32,
+        ..Default::default()
     }
 }

@@ -8,7 +8,6 @@ mod memory;
 mod queues;
 mod system;
 mod thread;
-mod write;
 
 use std::os::fd::RawFd;
 
@@ -19,7 +18,6 @@ pub use system::{
     can_map, coarse_now, is_readable, locked_memory_limit, now, read_own_memory, release, sleep,
 };
 pub use thread::spawn_thread;
-pub use write::write_to_stderr;
 
 /// An open uverbs device. libibverbs owns the descriptor, and closes it with the context.
 #[derive(Clone, Copy)]

@@ -13,7 +13,6 @@ pub use probe::Layout;
 
 use crate::abi::libibverbs::{Device, DeviceOps, PRIVATE_ABIS};
 use crate::abi::sys::{ibv_ah_attr, ibv_context, ibv_gid};
-use crate::driver::Route;
 use crate::error::{Errno, Result};
 
 static LIBRARY: OnceLock<Library> = OnceLock::new();
@@ -56,6 +55,12 @@ pub struct Library {
     allow_disassociate_destroy: bool,
     private_abi: u32,
     pub layout: Layout,
+}
+
+/// What the host's tables say about an address handle's two ends.
+pub struct Route {
+    pub source_gid: [u8; 16],
+    pub destination_mac: [u8; 6],
 }
 
 impl Library {

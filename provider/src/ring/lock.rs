@@ -45,12 +45,10 @@ impl<T> Lock<T> {
         }
     }
 
-    #[inline(always)]
     fn token(&self) -> usize {
         this_thread() & self.thread_mask
     }
 
-    #[inline(always)]
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
         let acquired = match self.alone.load(Relaxed) {
             0 => self.owner.try_acquire(),
@@ -60,19 +58,16 @@ impl<T> Lock<T> {
     }
 
     /// For a lock that is never parked.
-    #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
         self.try_lock().unwrap_or_else(|| self.wait())
     }
 
     /// None if this thread has parked the lock.
-    #[inline(always)]
     pub fn lock_unless_parked(&self) -> Option<Guard<'_, T>> {
         self.try_lock()
             .or_else(|| (!self.owner.is_parked_by(self.token())).then(|| self.wait()))
     }
 
-    #[inline(always)]
     fn wait(&self) -> Guard<'_, T> {
         self.owner.acquire();
         Guard(self)
@@ -126,7 +121,6 @@ fn process_has_one_thread() -> &'static AtomicU8 {
 }
 
 impl<T> Guard<'_, T> {
-    #[inline(always)]
     pub fn park(self) {
         self.0.owner.park(self.0.token());
         std::mem::forget(self);
@@ -136,7 +130,6 @@ impl<T> Guard<'_, T> {
 impl<T> Deref for Guard<'_, T> {
     type Target = T;
 
-    #[inline(always)]
     fn deref(&self) -> &T {
         // SAFETY: the guard holds the lock.
         unsafe { &*self.0.value.get() }
@@ -144,7 +137,6 @@ impl<T> Deref for Guard<'_, T> {
 }
 
 impl<T> DerefMut for Guard<'_, T> {
-    #[inline(always)]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: the guard holds the lock.
         unsafe { &mut *self.0.value.get() }
@@ -152,7 +144,6 @@ impl<T> DerefMut for Guard<'_, T> {
 }
 
 impl<T> Drop for Guard<'_, T> {
-    #[inline(always)]
     fn drop(&mut self) {
         self.0.owner.release();
     }
@@ -160,7 +151,6 @@ impl<T> Drop for Guard<'_, T> {
 
 /// An even number that no other live thread has: the thread pointer, read without a call where
 /// we know how.
-#[inline(always)]
 fn this_thread() -> usize {
     let pointer: usize;
     #[cfg(target_arch = "x86_64")]

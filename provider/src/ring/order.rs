@@ -11,13 +11,11 @@ pub struct Ours<'a>(pub &'a AtomicU32);
 pub struct Theirs<'a>(pub &'a AtomicU32);
 
 impl Ours<'_> {
-    #[inline(always)]
     pub fn get(&self) -> u32 {
         self.0.load(Relaxed)
     }
 
     /// Orders our accesses to the entries before the store that gives them away.
-    #[inline(always)]
     pub fn advance(&self, index: u32) {
         self.0.store(index, Release);
     }
@@ -25,7 +23,6 @@ impl Ours<'_> {
 
 impl Theirs<'_> {
     /// Orders the load of the index before our accesses to the entries that it gives us.
-    #[inline(always)]
     pub fn get(&self) -> u32 {
         self.0.load(Acquire)
     }
@@ -36,13 +33,11 @@ pub struct Ownership<'a>(pub &'a AtomicU64);
 
 impl Ownership<'_> {
     /// Orders the load before our accesses to the rest of the entry.
-    #[inline(always)]
     pub fn get(&self) -> u64 {
         self.0.load(Acquire)
     }
 
     /// Orders our accesses to the rest of the entry before the store.
-    #[inline(always)]
     pub fn set(&self, word: u64) {
         self.0.store(word, Release);
     }
@@ -51,7 +46,6 @@ impl Ownership<'_> {
 /// Orders the store that published an entry before the loads with which `look` sees how far the
 /// kernel has come. The kernel does the same the other way round, so one side always sees the
 /// other: either the kernel finds the entry, or we find that it has stopped and needs waking.
-#[inline(always)]
 pub fn after_publishing<T>(look: impl FnOnce() -> T) -> T {
     fence(SeqCst);
     look()

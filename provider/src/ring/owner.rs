@@ -19,7 +19,6 @@ impl Owner {
         Self(AtomicUsize::new(FREE))
     }
 
-    #[inline(always)]
     pub fn try_acquire(&self) -> bool {
         self.0
             .compare_exchange(FREE, BUSY, Acquire, Relaxed)
@@ -27,7 +26,6 @@ impl Owner {
     }
 
     /// For a lock that no other thread can be after: no atomic read-modify-write.
-    #[inline(always)]
     pub fn try_acquire_alone(&self) -> bool {
         let free = self.0.load(Acquire) == FREE;
         if free {
@@ -54,12 +52,10 @@ impl Owner {
         }
     }
 
-    #[inline(always)]
     pub fn release(&self) {
         self.0.store(FREE, Release);
     }
 
-    #[inline(always)]
     pub fn park(&self, token: usize) {
         self.0.store(token | 1, Relaxed);
     }
@@ -74,7 +70,6 @@ impl Owner {
         parked
     }
 
-    #[inline(always)]
     pub fn is_parked_by(&self, token: usize) -> bool {
         self.0.load(Relaxed) == token | 1
     }

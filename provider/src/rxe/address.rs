@@ -4,7 +4,7 @@ use std::net::Ipv6Addr;
 
 use crate::abi::rxe::{AddressVector, NETWORK_IPV4, NETWORK_IPV6};
 use crate::abi::sys::ib_uverbs_ah_attr;
-use crate::driver::Route;
+use crate::library::Route;
 
 pub fn vector(attr: &ib_uverbs_ah_attr, route: Route) -> AddressVector {
     let grh = &attr.grh;

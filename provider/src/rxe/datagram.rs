@@ -7,14 +7,16 @@
 use std::sync::Mutex;
 
 use rustc_hash::FxHashMap;
+use triomphe::Arc;
 
 use super::queue::SharedQueue;
 use super::receive::ReceiveQueue;
-use crate::abi::rxe::{Transfer, receive::*};
+use super::wqe::read_receive;
+use crate::abi::rxe::receive::DATA;
 use crate::abi::verbs::Sge;
 use crate::error::Result;
-use crate::kernel;
-use crate::ring::{Slot, locked};
+use crate::regions::Regions;
+use crate::ring::locked;
 
 const PACKET_TYPE_IPV6: u8 = 1;
 const PACKET_TYPE_IPV4: u8 = 2;
@@ -27,18 +29,26 @@ struct DatagramQp {
     /// Tells it from a later QP that has the same number.
     id: u64,
     receives: SharedQueue<DATA>,
+    regions: Arc<Regions>,
     /// The index after the WQE that completed last.
     next: u32,
     last_type: u8,
 }
 
 impl DatagramQps {
-    pub fn add(&self, qp_num: u32, id: u64, receives: SharedQueue<DATA>) -> Result<()> {
+    pub fn add(
+        &self,
+        qp_num: u32,
+        id: u64,
+        receives: SharedQueue<DATA>,
+        regions: Arc<Regions>,
+    ) -> Result<()> {
         let mut qps = locked(&self.0);
         qps.try_reserve(1)?;
         let qp = DatagramQp {
             id,
             receives,
+            regions,
             next: 0,
             last_type: PACKET_TYPE_IPV4,
         };
@@ -64,7 +74,7 @@ impl DatagramQps {
             qp.next = index.wrapping_add(1);
             // An IPv4 header lies at the end of the 40 bytes, behind zeros.
             let mut version = [0];
-            if kernel::read_own_memory(sge.addr, &mut version).is_ok() {
+            if qp.regions.read(sge, &mut version).is_ok() {
                 qp.last_type = match version[0] >> 4 {
                     6 => PACKET_TYPE_IPV6,
                     _ => PACKET_TYPE_IPV4,
@@ -81,11 +91,5 @@ fn find_buffer(queue: &ReceiveQueue, from: u32, wr_id: u64) -> Option<(u32, Sge)
     (0..=queue.capacity())
         .map(|ahead| from.wrapping_add(ahead))
         .filter(|&index| queue.slot(index).read::<0, u64>() == wr_id)
-        .find_map(|index| Some((index, first_buffer(queue.slot(index))?)))
-}
-
-fn first_buffer(wqe: Slot<'_, DATA>) -> Option<Sge> {
-    wqe.read_list::<DATA, Sge>()
-        .take(wqe.read::<TRANSFER, Transfer>().num_sge as usize)
-        .find(|sge| sge.length != 0)
+        .find_map(|index| Some((index, read_receive(queue.slot(index)).buffers().next()?)))
 }

@@ -33,9 +33,10 @@ use self::watch::Watch;
 use crate::abi::rxe::{self, MapInfo, SrqResponse};
 use crate::abi::sys::*;
 use crate::abi::verbs::{self, WR_ATOMIC_WRITE, WR_FLUSH};
-use crate::driver::{Address, Attached, Driver, NewCq, NewQp, NewSrq, Route};
+use crate::driver::{Address, Attached, Driver, NewCq, NewQp, NewSrq};
 use crate::error::Result;
 use crate::kernel::{self, CqSpec, Kernel, QpSpec, SrqSpec};
+use crate::library::Route;
 use crate::request::Opcodes;
 
 /// The most entries that one CQ of the kernel holds.
@@ -134,9 +135,10 @@ impl Driver for Rxe {
         let (qp, qp_num, mut cap, [rq, sq]) = self.kernel.create_qp::<[MapInfo; 2]>(spec)?;
         let [rq, sq] = [rq, sq].map(|info| (info.offset, info.size as usize));
         let (sends, receives) = self.kernel.map_qp(sq, spec.srq.is_none().then_some(rq))?;
-        let sends = Queue::new(sends)?.completing_on(&self.large_cqs);
-        let receives = receives.map(Queue::new).transpose()?;
-        let receives = receives.map(|queue| queue.completing_on(&self.large_cqs));
+        let sends = attachment.attach_sends(Queue::new(sends)?, qp.handle)?;
+        let receives = receives
+            .map(|ring| attachment.attach_receives(Queue::new(ring)?, qp.handle))
+            .transpose()?;
         // Linux 6.1 rounds the depths up without saying so.
         cap.max_send_wr = sends.capacity();
         cap.max_recv_wr = receives.as_ref().map_or(0, Queue::capacity);
@@ -147,7 +149,7 @@ impl Driver for Rxe {
         if spec.qp_type == IBV_QPT_UD {
             let own = receives.as_ref().map(Queue::share).transpose()?;
             if let Some(receives) = own.or_else(|| attached.srq.cloned()) {
-                attachment.receive_datagrams(qp_num, receives)?;
+                attachment.receive_datagrams(qp_num, receives, attached.regions)?;
             }
         }
         let (kernel, qp_type, requester) = (self.kernel, spec.qp_type, self.requester);

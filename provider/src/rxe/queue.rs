@@ -1,11 +1,11 @@
 //! The ring that `rdma_rxe` uses for every queue: a header with two indices, then the entries.
 
 use std::sync::Mutex;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use triomphe::Arc;
 
-use super::large::LargeCqs;
+use super::large::{Gate, LargeCqs};
 use crate::abi::rxe::{MapInfo, queue::*};
 use crate::error::Result;
 use crate::kernel::{self, Kernel};
@@ -18,6 +18,8 @@ pub struct Queue<const FIXED: usize> {
     slots: Slots<DATA, FIXED>,
     /// For a work queue: the large CQs that it may complete on.
     large_cqs: Option<Arc<LargeCqs>>,
+    /// For a work queue that is too deep for the kernel's CQ.
+    gate: Option<Arc<Gate>>,
 }
 
 /// The present ring of a queue that may be resized, for those who do not hold the queue's lock.
@@ -34,6 +36,7 @@ impl<const FIXED: usize> Queue<FIXED> {
         Ok(Self {
             slots: Slots::new(mapping, count, stride.unwrap_or(0))?,
             large_cqs: None,
+            gate: None,
         })
     }
 
@@ -42,6 +45,10 @@ impl<const FIXED: usize> Queue<FIXED> {
             large_cqs: Some(large_cqs.clone()),
             ..self
         }
+    }
+
+    pub fn behind(self, gate: Option<Arc<Gate>>) -> Self {
+        Self { gate, ..self }
     }
 
     pub fn share(&self) -> Result<SharedQueue<FIXED>> {
@@ -59,6 +66,15 @@ impl<const FIXED: usize> Queue<FIXED> {
             && let Some(large_cqs) = &self.large_cqs
         {
             large_cqs.make_room();
+        }
+    }
+
+    /// Hands over the WQEs before `index`.
+    #[inline]
+    pub fn publish(&self, index: u32) {
+        self.outgoing().0.advance(index);
+        if let Some(gate) = &self.gate {
+            gate.admit();
         }
     }
 
@@ -93,10 +109,17 @@ impl<const FIXED: usize> Queue<FIXED> {
         self.slots.slot(index)
     }
 
+    fn producer(&self) -> &AtomicU32 {
+        match &self.gate {
+            None => self.slots.mapping.header::<PRODUCER>(),
+            Some(gate) => &gate.producer,
+        }
+    }
+
     /// The producer and consumer indices of a ring that we fill.
     pub fn outgoing(&self) -> (Ours<'_>, Theirs<'_>) {
         (
-            Ours(self.slots.mapping.header::<PRODUCER>()),
+            Ours(self.producer()),
             Theirs(self.slots.mapping.header::<CONSUMER>()),
         )
     }
@@ -110,15 +133,13 @@ impl<const FIXED: usize> Queue<FIXED> {
     }
 
     pub fn is_empty(&self) -> bool {
-        let (producer, consumer) = self.incoming();
-        producer.get() == consumer.get()
+        self.len() == 0
     }
 
     /// The entries from the consumer index up to the producer index.
     pub fn outstanding(&self) -> impl Iterator<Item = Slot<'_, FIXED>> {
-        let (producer, consumer) = self.incoming();
-        let first = consumer.get();
-        (0..self.distance(first, producer.get()))
+        let first = self.outgoing().1.get();
+        (0..self.distance(first, Theirs(self.producer()).get()))
             .map(move |ahead| self.slot(first.wrapping_add(ahead)))
     }
 
@@ -127,8 +148,7 @@ impl<const FIXED: usize> Queue<FIXED> {
     }
 
     pub fn len(&self) -> u32 {
-        let (producer, consumer) = self.incoming();
-        self.distance(consumer.get(), producer.get())
+        self.distance(self.outgoing().1.get(), Theirs(self.producer()).get())
     }
 
     pub fn is_full(&self) -> bool {

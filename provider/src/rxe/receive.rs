@@ -70,7 +70,7 @@ impl ReceiveRing for Receives {
             ..Default::default()
         });
         wqe.write_list::<DATA, _>(sges.iter().copied());
-        producer.advance(next);
+        queue.publish(next);
         Ok(waiting == 0)
     }
 

@@ -174,9 +174,8 @@ impl SendRing for Sends {
     }
 
     fn publish(&mut self) -> Result<Published> {
-        let (producer, _) = self.queue.outgoing();
-        let first = producer.get();
-        producer.advance(self.next);
+        let first = self.queue.outgoing().0.get();
+        self.queue.publish(self.next);
         if self.has_unpublished_fence {
             self.has_unpublished_fence = false;
             self.shared.fences.note_published();

@@ -156,7 +156,7 @@ impl QpWatch for Watch {
         if matches!(state, Some(IBV_QPS_ERR | IBV_QPS_RESET)) && self.may_owe_an_ack() {
             last_ack::wait();
         }
-        self.kernel.modify_qp(change)?;
+        (self.attachment).while_gates_rest(|| self.kernel.modify_qp(change))?;
         match state {
             Some(IBV_QPS_RTR) if self.qp_type == IBV_QPT_RC => self.connect(change),
             // The kernel does not resume by itself the sends that were held in SQD.
@@ -166,6 +166,9 @@ impl QpWatch for Watch {
             Some(IBV_QPS_RESET) => {
                 *locked(&self.connection) = None;
                 self.shared.failed.reset();
+                if self.attachment.open_gates() {
+                    self.kernel.move_qp(self.handle, IBV_QPS_RESET)?;
+                }
                 // One reset is not enough. It takes the requester's position before it empties the
                 // ring, so the wiped WQEs would run later; and a worker that is still flushing can
                 // put the QP back in ERR. The first reset stops the worker, and the second holds.

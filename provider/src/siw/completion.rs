@@ -19,8 +19,9 @@ use crate::ring::{Slot, Slots, compact, from_word, locked};
 
 pub struct SharedCq {
     slots: Slots<0, SIZE>,
-    /// The next entry to read. Only the holder of the CQ's lock moves it.
-    cursor: AtomicU32,
+    /// The index of the next CQE. Only the holder of the CQ's lock advances it, and does so before
+    /// it frees a slot.
+    consumer: AtomicU32,
     /// Flush errors that the kernel did not give. They follow all that it did give.
     pub flushed: Mutex<VecDeque<Completion>>,
     pub has_flushed: AtomicBool,
@@ -34,7 +35,7 @@ impl SharedCq {
         )?;
         Ok(Self {
             slots: Slots::new(mapping, response.num_cqe, SIZE as u32)?,
-            cursor: AtomicU32::new(0),
+            consumer: AtomicU32::new(0),
             flushed: Mutex::default(),
             has_flushed: AtomicBool::new(false),
         })
@@ -53,16 +54,15 @@ impl SharedCq {
             .is_some_and(|flags| flags.load(SeqCst) != 0)
     }
 
-    #[inline(always)]
     fn is_filled(&self, index: u32) -> bool {
         filled(self.slots.slot(index)).is_some()
     }
 
     #[cold]
-    fn next_flushed(&self, cursor: u32) -> Option<Completion> {
+    fn next_flushed(&self, consumer: u32) -> Option<Completion> {
         let mut flushed = locked(&self.flushed);
         // The kernel's flush was over before these were queued, but maybe after we last looked.
-        let next = (!self.is_filled(cursor))
+        let next = (!self.is_filled(consumer))
             .then(|| flushed.pop_front())
             .flatten();
         self.has_flushed.store(!flushed.is_empty(), Relaxed);
@@ -75,21 +75,23 @@ pub struct Completions(pub Arc<SharedCq>);
 impl CompletionRing for Completions {
     fn take(&mut self, limit: usize, mut sink: impl FnMut(Completion)) -> Result<()> {
         let (cq, slots) = (&*self.0, self.0.slots.view());
-        let (mut cursor, mut count) = (cq.cursor.load(Relaxed), 0);
+        let (mut consumer, mut count) = (cq.consumer.load(Relaxed), 0);
         while count < limit {
-            let entry = slots.slot(cursor);
+            let entry = slots.slot(consumer);
             let Some(control) = filled(entry) else { break };
-            let completion = consume(entry, control);
-            cursor = cursor.wrapping_add(1);
+            let (wr_id, qp_id) = (entry.read::<0, u64>(), entry.read::<QP_ID, u64>());
+            consumer = consumer.wrapping_add(1);
+            cq.consumer.store(consumer, Relaxed);
+            ownership(entry).set(0);
+            let completion = translate(wr_id, qp_id as u32, control);
             if u32::from(control.status) != SIW_WC_WR_FLUSH_ERR || completion.wr_id != WAKE_UP_ID {
                 sink(completion);
                 count += 1;
             }
         }
-        cq.cursor.store(cursor, Relaxed);
         while count < limit
             && cq.has_flushed.load(Relaxed)
-            && let Some(completion) = cq.next_flushed(cursor)
+            && let Some(completion) = cq.next_flushed(consumer)
         {
             sink(completion);
             count += 1;
@@ -99,12 +101,12 @@ impl CompletionRing for Completions {
 
     fn is_full(&self) -> bool {
         self.0
-            .is_filled(self.0.cursor.load(Relaxed).wrapping_sub(1))
+            .is_filled(self.0.consumer.load(Relaxed).wrapping_sub(1))
     }
 
     fn purge(&mut self, qp_num: u32) {
         let cq = &*self.0;
-        let first = cq.cursor.load(Relaxed);
+        let first = cq.consumer.load(Relaxed);
         let at = |position| first.wrapping_add(position);
         let count = (0..cq.capacity())
             .take_while(|&position| cq.is_filled(at(position)))
@@ -114,8 +116,8 @@ impl CompletionRing for Completions {
             |position| cq.slots.slot(at(position)),
             |entry| entry.read::<QP_ID, u64>() as u32 != qp_num,
         );
+        cq.consumer.store(at(dropped), Relaxed);
         (0..dropped).for_each(|position| ownership(cq.slots.slot(at(position))).set(0));
-        cq.cursor.store(at(dropped), Relaxed);
         locked(&cq.flushed).retain(|completion| completion.qp_num != qp_num);
     }
 
@@ -124,21 +126,11 @@ impl CompletionRing for Completions {
     }
 }
 
-#[inline(always)]
 fn filled(entry: Slot<'_, SIZE>) -> Option<CompletionControl> {
     let control: CompletionControl = from_word(ownership(entry).get());
     (control.flags != 0).then_some(control)
 }
 
-/// Reads a filled entry, and gives its slot back to the kernel.
-#[inline(always)]
-fn consume(entry: Slot<'_, SIZE>, control: CompletionControl) -> Completion {
-    let (wr_id, qp_id) = (entry.read::<0, u64>(), entry.read::<QP_ID, u64>());
-    ownership(entry).set(0);
-    translate(wr_id, qp_id as u32, control)
-}
-
-#[inline(always)]
 pub fn translate(wr_id: u64, qp_num: u32, control: CompletionControl) -> Completion {
     // Tables, since a `match` would become a jump for each entry.
     const OPCODES: [ibv_wc_opcode; 16] = {
@@ -174,9 +166,12 @@ pub fn translate(wr_id: u64, qp_num: u32, control: CompletionControl) -> Complet
 }
 
 impl CqWatch for Arc<SharedCq> {
-    #[inline(always)]
     fn is_empty(&self) -> bool {
-        !self.is_filled(self.cursor.load(Relaxed)) && !self.has_flushed.load(Relaxed)
+        // Read again, since another thread may have freed that slot and left later ones filled.
+        let consumer = self.consumer.load(Relaxed);
+        !self.is_filled(consumer)
+            && self.consumer.load(Relaxed) == consumer
+            && !self.has_flushed.load(Relaxed)
     }
 
     /// Armed for solicited completions only, the kernel raises no event even for an error, and

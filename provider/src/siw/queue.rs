@@ -40,44 +40,36 @@ impl<const SIZE: usize> WorkQueue<SIZE> {
         })?)
     }
 
-    #[inline(always)]
     pub fn capacity(&self) -> u32 {
         self.slots.mask() + 1
     }
 
-    #[inline(always)]
     pub fn control(&self, index: u32) -> EntryControl {
         control(self.slots.slot(index))
     }
 
-    #[inline(always)]
     pub fn set_control(&self, index: u32, control: EntryControl) {
         set_control(self.slots.slot(index), control);
     }
 
-    #[inline(always)]
     pub fn is_waiting(&self, index: u32) -> bool {
         self.control(index).flags != 0
     }
 }
 
-#[inline(always)]
 pub fn ownership<const SIZE: usize>(entry: Slot<'_, SIZE>) -> Ownership<'_> {
     Ownership(entry.word::<CONTROL>())
 }
 
-#[inline(always)]
 pub fn control<const SIZE: usize>(entry: Slot<'_, SIZE>) -> EntryControl {
     from_word(ownership(entry).get())
 }
 
-#[inline(always)]
 pub fn set_control<const SIZE: usize>(entry: Slot<'_, SIZE>, control: EntryControl) {
     ownership(entry).set(to_word(control));
 }
 
 /// The indices from `first` up to `end`, which may have wrapped around.
-#[inline(always)]
 pub fn indices(first: u32, end: u32) -> impl DoubleEndedIterator<Item = u32> {
     (0..end.wrapping_sub(first)).map(move |position| first.wrapping_add(position))
 }

@@ -60,6 +60,18 @@ CASE(packet_type_on_an_srq_that_others_share, .on = RXE, .with = UD | SRQ)
 			EQUAL(RECEIVED(first ? d : b, id).sl, mixed(id));
 }
 
+CASE(packet_type_in_a_region_with_its_own_iova, .on = RXE, .with = UD)
+{
+	enum { IOVA = 1 << 20 };
+	PAIR();
+	struct ibv_mr *mr = MADE(ibv_reg_mr_iova(b->pd, b->buffer, 4096, IOVA, ALL_ACCESS));
+	for (int i = 0; i < 4; i++) {
+		OK(receive_list(b, i, &(struct ibv_sge){ IOVA + 200, 100, mr->lkey }, 1));
+		send_by(mixed(i), a);
+		EQUAL(RECEIVED(b, i).sl, mixed(i));
+	}
+}
+
 CASE(polled_after_the_buffer_is_unmapped, .on = RXE, .with = UD, .kernel_path = true)
 {
 	PAIR();

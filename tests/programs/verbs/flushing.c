@@ -204,7 +204,7 @@ CASE(destroying_a_qp_with_a_receive_to_check, .on = BOTH, .vary = EX, .stock_fai
 		EQUAL(poll_some(b->recv_cq, 1, &wc), 0);
 }
 
-/* Looking for stranded receives must leave a healthy QP as it is. */
+/* Checking for a late flush must leave a healthy QP as it is. */
 CASE(idle_receives_stay_posted, .on = BOTH, .vary = EX | UD)
 {
 	PAIR(.channel = true);

@@ -410,3 +410,49 @@ CASE(logging_keeps_errno_and_survives_a_closed_stderr, .on = RXE)
 	OK(close(STDERR_FILENO));
 	EQUAL(NOT_MADE(ibv_create_cq(s->context, -1, NULL, NULL, 0)), EINVAL);
 }
+
+/* The flush of one receive more than the CQ holds. */
+static struct side *overflow_cq(void)
+{
+	log_level("error");
+	PAIR(.cqe = 3);
+	for (int id = 0; id <= b->recv_cq->cqe; id++)
+		RECEIVE(b, id, 0, 100);
+	set_state(b, IBV_QPS_ERR);
+	CHECK(readable(b->context->async_fd, patience()));
+	return b;
+}
+
+static const char *overflow_of(struct ibv_cq *cq)
+{
+	char *text;
+	CHECK(asprintf(&text, "CQ %u overflowed and lost completions: it holds %d entries",
+		       cq->handle, cq->cqe) > 0);
+	return text;
+}
+
+CASE(cq_overflow_at_a_poll, .on = BOTH, .vary = EX)
+{
+	struct side *s = overflow_cq();
+	NEXT(s->recv_cq);
+	SOME_LINES(overflow_of(s->recv_cq));
+	await_event(s->context, IBV_EVENT_CQ_ERR);
+	NO_LINE();
+}
+
+CASE(cq_overflow_at_its_event, .on = BOTH)
+{
+	struct side *s = overflow_cq();
+	await_event(s->context, IBV_EVENT_CQ_ERR);
+	ONE_LINE(overflow_of(s->recv_cq));
+}
+
+CASE(a_full_cq_has_not_overflowed, .on = BOTH, .vary = EX)
+{
+	log_level("error");
+	struct side *a = SIDE(), *b = SIDE(.cqe = 3);
+	connect_sides(a, b);
+	complete_receives(a, 0, b->recv_cq->cqe);
+	RECEIVED(b, 0);
+	NO_LINE();
+}

@@ -58,7 +58,6 @@ impl<const HEAD: usize> Mapping<HEAD> {
         Ok((mapping(extents.0), extents.1.map(mapping)))
     }
 
-    #[inline(always)]
     pub fn header<const OFFSET: usize>(&self) -> &AtomicU32 {
         const { assert!(OFFSET.is_multiple_of(4) && OFFSET + 4 <= HEAD) };
         // SAFETY: aligned, and within the length that `pair` checked.
@@ -102,7 +101,6 @@ impl<const HEAD: usize, const MIN: usize> Slots<HEAD, MIN> {
     }
 
     /// One less than the number of entries.
-    #[inline(always)]
     pub fn mask(&self) -> u32 {
         self.mask
     }
@@ -111,12 +109,10 @@ impl<const HEAD: usize, const MIN: usize> Slots<HEAD, MIN> {
         self.stride as usize
     }
 
-    #[inline(always)]
     pub fn slot(&self, index: u32) -> Slot<'_, MIN> {
         self.view().slot(index)
     }
 
-    #[inline(always)]
     pub fn view(&self) -> View<'_, MIN> {
         let first = self.mapping.start.wrapping_add(HEAD);
         View {
@@ -140,7 +136,6 @@ pub struct View<'a, const MIN: usize> {
 
 impl<'a, const MIN: usize> View<'a, MIN> {
     /// Any index is valid: it is taken modulo the number of entries.
-    #[inline(always)]
     pub fn slot(self, index: u32) -> Slot<'a, MIN> {
         let offset = (index & self.mask) as usize * self.stride;
         // SAFETY: `Slots::new` checked that all `mask + 1` entries are aligned and inside the mapping.
@@ -156,7 +151,6 @@ pub struct Slot<'a, const MIN: usize>(&'a [AtomicU64]);
 
 impl<'a, const MIN: usize> Slot<'a, MIN> {
     /// Where the bytes from `OFFSET` on start, and how many there are.
-    #[inline(always)]
     fn tail<const OFFSET: usize>(self) -> (*mut u64, usize) {
         const { assert!(OFFSET.is_multiple_of(WORD) && OFFSET <= MIN) };
         (
@@ -169,21 +163,18 @@ impl<'a, const MIN: usize> Slot<'a, MIN> {
         )
     }
 
-    #[inline(always)]
     pub fn word<const OFFSET: usize>(self) -> &'a AtomicU64 {
         const { assert!(OFFSET < MIN) };
         // SAFETY: within the `MIN` bytes that `Slots::new` checked.
         unsafe { AtomicU64::from_ptr(self.tail::<OFFSET>().0) }
     }
 
-    #[inline(always)]
     pub fn write<const OFFSET: usize, T: Plain>(self, value: T) {
         const { assert!(OFFSET + size_of::<T>() <= MIN) };
         // SAFETY: within the `MIN` bytes that `Slots::new` checked.
         unsafe { store(self.tail::<OFFSET>().0, value) };
     }
 
-    #[inline(always)]
     pub fn read<const OFFSET: usize, T: Plain>(self) -> T {
         const { assert!(OFFSET + size_of::<T>() <= MIN) };
         // SAFETY: within the `MIN` bytes that `Slots::new` checked.
@@ -200,7 +191,6 @@ impl<'a, const MIN: usize> Slot<'a, MIN> {
     }
 
     /// Writes as many items as fit. Callers check the count against the queue's limits.
-    #[inline(always)]
     pub fn write_list<const OFFSET: usize, T: Plain>(self, items: impl Iterator<Item = T>) {
         let (start, room) = self.tail::<OFFSET>();
         // No change, but the compiler then knows that short lists fit.
@@ -212,7 +202,6 @@ impl<'a, const MIN: usize> Slot<'a, MIN> {
     }
 
     /// Writes the parts end to end, stopping at the first that does not fit.
-    #[inline(always)]
     pub fn write_bytes<'b, const OFFSET: usize>(self, parts: impl Iterator<Item = &'b [u8]>) {
         let (start, mut room) = self.tail::<OFFSET>();
         let mut next = start.cast::<u8>();
@@ -240,7 +229,6 @@ impl<'a, const MIN: usize> Slot<'a, MIN> {
 /// # Safety
 ///
 /// `from` is aligned, and has the bytes of a `T` that may be read.
-#[inline(always)]
 unsafe fn load<T: Plain>(from: *const u64) -> T {
     const { assert!(size_of::<T>().is_multiple_of(WORD)) };
     let mut value = MaybeUninit::<T>::uninit();
@@ -261,7 +249,6 @@ unsafe fn load<T: Plain>(from: *const u64) -> T {
 /// # Safety
 ///
 /// `to` is aligned, and has room for a `T` that may be written.
-#[inline(always)]
 unsafe fn store<T: Plain>(to: *mut u64, value: T) {
     const { assert!(size_of::<T>().is_multiple_of(WORD)) };
     let from = (&raw const value).cast::<u64>();
@@ -274,14 +261,12 @@ unsafe fn store<T: Plain>(to: *mut u64, value: T) {
     }
 }
 
-#[inline(always)]
 pub fn to_word<T: Plain>(value: T) -> u64 {
     const { assert!(size_of::<T>() == WORD) };
     // SAFETY: the sizes are equal, and `Plain` has no padding.
     unsafe { std::mem::transmute_copy(&value) }
 }
 
-#[inline(always)]
 pub fn from_word<T: Plain>(word: u64) -> T {
     const { assert!(size_of::<T>() == WORD) };
     // SAFETY: the sizes are equal, and any bytes are a valid `Plain` value.
@@ -295,13 +280,11 @@ pub struct Filling<'a, T> {
 }
 
 impl<'a, T: Plain> Filling<'a, T> {
-    #[inline(always)]
     pub fn new(places: &'a mut [MaybeUninit<T>]) -> Self {
         Self { places, count: 0 }
     }
 
     /// Does nothing when the array is full.
-    #[inline(always)]
     pub fn push(&mut self, value: T) {
         const { assert!(align_of::<T>() == WORD) };
         if let Some(place) = self.places.get_mut(self.count) {
@@ -311,7 +294,6 @@ impl<'a, T: Plain> Filling<'a, T> {
         }
     }
 
-    #[inline(always)]
     pub fn filled(self) -> &'a mut [T] {
         // SAFETY: `push` wrote the first `count` places.
         unsafe { std::slice::from_raw_parts_mut(self.places.as_mut_ptr().cast(), self.count) }

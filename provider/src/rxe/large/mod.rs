@@ -9,8 +9,10 @@
 //!   than `HIGH_WATER`. Until its next call it can complete what it holds, and one lap more.
 //!
 //! A shard is *overloaded* if one queue is deeper than the budget, or if its QPs were created before
-//! the CQ was resized. While there is such a shard, a thread makes room as well.
+//! the CQ was resized. While there is such a shard, a thread makes room as well. No thread can keep
+//! up with the flush of a deep queue, so a QP's own gets a `Gate` too.
 
+mod gate;
 mod shards;
 
 use std::sync::Mutex;
@@ -19,9 +21,11 @@ use std::time::{Duration, Instant};
 
 use triomphe::Arc;
 
+pub use self::gate::Gate;
 use self::shards::ShardId;
 pub use self::shards::{Shards, Source};
 use super::completion::{CompletionQueue, SharedCq};
+use super::queue::Queue;
 use crate::error::Result;
 use crate::kernel;
 use crate::ring::locked;
@@ -38,13 +42,14 @@ const LONGEST_FLUSH: Duration = Duration::from_secs(1);
 pub struct LargeCqs {
     /// Spares programs that have none the lock.
     any: AtomicBool,
-    /// Locked before any CQ's shards.
+    /// Locked before any gate, and that before any CQ's shards.
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
     cqs: Vec<Arc<SharedCq>>,
+    gates: Vec<Arc<Gate>>,
     has_thread: bool,
 }
 
@@ -57,9 +62,11 @@ impl State {
 impl LargeCqs {
     pub fn make_room(&self) {
         if self.any.load(Relaxed) {
-            for cq in &locked(&self.state).cqs {
+            let state = locked(&self.state);
+            for cq in &state.cqs {
                 locked(&cq.shards).make_room(cq);
             }
+            state.gates.iter().for_each(|gate| gate.renew());
         }
     }
 
@@ -101,6 +108,33 @@ impl LargeCqs {
             state.cqs.retain(|other| !Arc::ptr_eq(other, cq));
             self.any.store(!state.cqs.is_empty(), Relaxed);
         }
+    }
+
+    /// None if the queue needs no gate.
+    pub fn gate<const FIXED: usize>(
+        &self,
+        placement: &Placement,
+        queue: &Queue<FIXED>,
+        qp_handle: u32,
+    ) -> Result<Option<Arc<Gate>>> {
+        if u64::from(queue.capacity()) <= BUDGET || !locked(&placement.cq.shards).is_large() {
+            return Ok(None);
+        }
+        let ring = Queue::new(queue.mapping().clone())?;
+        let gate = Arc::try_new(Gate::new(ring, placement.cq.clone(), qp_handle))?;
+        let gates = &mut locked(&self.state).gates;
+        gates.try_reserve(1)?;
+        gates.push(gate.clone());
+        Ok(Some(gate))
+    }
+
+    pub fn remove_gate(&self, gate: &Arc<Gate>) {
+        (locked(&self.state).gates).retain(|other| !Arc::ptr_eq(other, gate));
+    }
+
+    pub fn while_gates_rest<R>(&self, work: impl FnOnce() -> R) -> R {
+        let _state = locked(&self.state);
+        work()
     }
 
     pub fn start_thread_if_overloaded(this: &Arc<Self>) -> Result<()> {

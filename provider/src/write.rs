@@ -9,7 +9,7 @@ use nix::errno::Errno;
 /// # Safety
 ///
 /// `length` bytes can be read at `bytes`, and whatever they ask of the descriptor is sound.
-pub(super) unsafe fn write(fd: RawFd, bytes: *const u8, length: usize) -> nix::Result<usize> {
+pub unsafe fn write(fd: RawFd, bytes: *const u8, length: usize) -> nix::Result<usize> {
     // SAFETY: the caller's promise.
     Errno::result(unsafe { libc::syscall(libc::SYS_write, fd, bytes, length) })
         .map(|written| written as usize)
