@@ -1,5 +1,7 @@
 //! What ties a QP to its CQs.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use triomphe::Arc;
 
 use super::Rxe;
@@ -20,6 +22,7 @@ pub struct Attachment {
     /// Of the send queue, and of the receive queue.
     placements: [Placement; 2],
     gates: [Option<Arc<Gate>>; 2],
+    failed: AtomicBool,
     recv_cq: Arc<SharedCq>,
     id: u64,
     /// The number of a UD QP.
@@ -37,14 +40,19 @@ impl Attachment {
             Some(srq) => Source::Srq(srq.clone()),
             None => Source::own(spec.cap.max_recv_wr),
         };
-        let receives = Placement::new(attached.recv_cq, receives)?;
-        let sends = Placement::new(attached.send_cq, Source::own(spec.cap.max_send_wr))?;
-        (spec.send_cq, spec.recv_cq) = (sends.handle(spec.send_cq), receives.handle(spec.recv_cq));
+        let receives = Placement::new(attached.recv_cq, spec.recv_cq, receives)?;
+        let sends = Placement::new(
+            attached.send_cq,
+            spec.send_cq,
+            Source::own(spec.cap.max_send_wr),
+        )?;
+        (spec.send_cq, spec.recv_cq) = (sends.handle(), receives.handle());
         LargeCqs::start_thread_if_overloaded(large_cqs)?;
         Ok(Self {
             large_cqs: large_cqs.clone(),
             placements: [sends, receives],
             gates: [None, None],
+            failed: false.into(),
             recv_cq: attached.recv_cq.clone(),
             id: spec.user_handle,
             datagram_qp: None,
@@ -69,6 +77,13 @@ impl Attachment {
             .large_cqs
             .gate(&self.placements[side], &queue, qp_handle)?;
         Ok((queue.completing_on(&self.large_cqs)).behind(self.gates[side].clone()))
+    }
+
+    /// Tells the CQs whether the QP is in ERR, or is about to be.
+    pub fn set_failed(&self, failed: bool) {
+        if self.failed.swap(failed, Relaxed) != failed {
+            (self.placements.iter()).for_each(|placement| placement.set_failed(failed));
+        }
     }
 
     /// A gate moves a QP from ERR to ERR, which must not undo another change of state.
@@ -108,6 +123,7 @@ impl Attachment {
 
 impl Drop for Attachment {
     fn drop(&mut self) {
+        self.set_failed(false);
         for gate in self.gates.iter().flatten() {
             self.large_cqs.remove_gate(gate);
         }

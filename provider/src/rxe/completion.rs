@@ -200,8 +200,7 @@ impl CqWatch for Arc<SharedCq> {
     }
 
     fn arm(&self, handle: u32, solicited_only: bool) -> Result<()> {
-        self.kernel.arm_cq(handle, solicited_only)?;
-        locked(&self.shards).arm_hidden(self.kernel, solicited_only)
+        locked(&self.shards).arm(self.kernel, handle, solicited_only)
     }
 
     fn destroy_hidden(&self) -> Result<[u32; 2]> {

@@ -132,13 +132,18 @@ impl QpWatch for Watch {
         if self.shared.fences.lift(&self.sends) {
             self.doorbell_owed.store(true, Relaxed);
         }
+        if failure_seen {
+            self.attachment.set_failed(true);
+        }
         if self.is_idle() {
             return Ok(failure_seen);
         }
         if self.kernel.qp_state(self.handle)? == IBV_QPS_ERR {
+            self.attachment.set_failed(true);
             // The doorbell does not flush receives. Entering ERR again does.
             return self.kernel.move_qp(self.handle, IBV_QPS_ERR).map(|()| true);
         }
+        self.attachment.set_failed(false);
         if self.doorbell_owed.swap(false, Relaxed) {
             self.kernel
                 .ring_doorbell(self.handle)
@@ -156,6 +161,9 @@ impl QpWatch for Watch {
         if matches!(state, Some(IBV_QPS_ERR | IBV_QPS_RESET)) && self.may_owe_an_ack() {
             last_ack::wait();
         }
+        if state == Some(IBV_QPS_ERR) {
+            self.attachment.set_failed(true);
+        }
         (self.attachment).while_gates_rest(|| self.kernel.modify_qp(change))?;
         match state {
             Some(IBV_QPS_RTR) if self.qp_type == IBV_QPT_RC => self.connect(change),
@@ -166,6 +174,7 @@ impl QpWatch for Watch {
             Some(IBV_QPS_RESET) => {
                 *locked(&self.connection) = None;
                 self.shared.failed.reset();
+                self.attachment.set_failed(false);
                 if self.attachment.open_gates() {
                     self.kernel.move_qp(self.handle, IBV_QPS_RESET)?;
                 }

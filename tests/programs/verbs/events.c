@@ -54,12 +54,22 @@ CASE(solicited_arming_sees_solicited_messages_and_errors, .on = BOTH, .stock_fai
 	set_state(b, IBV_QPS_ERR);
 	take_cq_event(b, b->recv_cq);
 	EXPECT(b->recv_cq, 3, IBV_WC_WR_FLUSH_ERR);
+
+	OK(ibv_req_notify_cq(b->send_cq, 1));
+	POST(b, IBV_WR_SEND, 4, 0, 8);
+	take_cq_event(b, b->send_cq);
+	EXPECT(b->send_cq, 4, IBV_WC_WR_FLUSH_ERR);
 }
 
 /* On siw every completion raises an event. */
 CASE(solicited_only, .on = RXE, .vary = EX | UD)
 {
 	PAIR(.channel = true);
+	/* A failure that is over leaves no trace. */
+	set_state(b, IBV_QPS_ERR);
+	set_state(b, IBV_QPS_RESET);
+	set_state(a, IBV_QPS_RESET);
+	connect_sides(a, b);
 	OK(ibv_req_notify_cq(b->recv_cq, 1));
 	EXCHANGE(a);
 	CHECK(silent(b));

@@ -173,7 +173,8 @@ static void unload(struct side *a)
 CASE(resize, .on = RXE, .vary = EX | SRQ, INJECTED, .stock_fails = RXE)
 {
 	struct ibv_pd *pd = MADE(ibv_alloc_pd(open_device()));
-	destroy_side(SIDE(.pd = pd));
+	/* These stay, and so do the tables that the first connection allocates. */
+	connect_sides(SIDE(.pd = pd), SIDE(.pd = pd));
 	for (int nth = 1, injected = true; injected; nth++) {
 		note("call %d", nth);
 		struct footprint before = footprint(pd->context);

@@ -166,23 +166,34 @@ impl LargeCqs {
 /// One work queue's place on a shard of a CQ, until it is dropped.
 pub struct Placement {
     cq: Arc<SharedCq>,
+    /// The handle by which the program knows the CQ.
+    public: u32,
     shard: ShardId,
     source: Source,
 }
 
 impl Placement {
-    pub fn new(cq: &Arc<SharedCq>, source: Source) -> Result<Self> {
+    pub fn new(cq: &Arc<SharedCq>, public: u32, source: Source) -> Result<Self> {
         let shard = locked(&cq.shards).attach(cq, &source)?;
         Ok(Self {
             cq: cq.clone(),
+            public,
             shard,
             source,
         })
     }
 
-    /// The kernel's CQ for this queue. `public` is the one that the program knows.
-    pub fn handle(&self, public: u32) -> u32 {
-        self.shard.unwrap_or(public)
+    /// The kernel's CQ for this queue.
+    pub fn handle(&self) -> u32 {
+        self.shard.unwrap_or(self.public)
+    }
+
+    /// Called when that changes.
+    pub fn set_failed(&self, failed: bool) {
+        if let Err(error) = locked(&self.cq.shards).set_failed(self.cq.kernel, self.public, failed)
+        {
+            info!("cannot arm a CQ for flush errors: {}", error.cause());
+        }
     }
 }
 

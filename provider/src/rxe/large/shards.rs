@@ -108,8 +108,10 @@ pub struct Shards {
     /// Completions taken from the shards and not yet polled.
     backlog: VecDeque<Completion>,
     capacity: usize,
-    /// If the CQ was ever armed, whether always for solicited completions only.
+    /// If the CQ was ever armed, whether the last time was for solicited completions only.
     armed: Option<bool>,
+    was_armed_for_all: bool,
+    failed_queues: u32,
     /// What the kernel reported for the hidden shards that are destroyed.
     events: [u32; 2],
 }
@@ -127,6 +129,8 @@ impl Shards {
             backlog: VecDeque::new(),
             capacity: 0,
             armed: None,
+            was_armed_for_all: false,
+            failed_queues: 0,
             events: [0; 2],
         }
     }
@@ -174,8 +178,8 @@ impl Shards {
         let (created, info) = cq.kernel.create_cq::<MapInfo>(&self.spec)?;
         let ring = Queue::map(cq.kernel, info)?;
         // The program may be asleep already. If not, this costs it one event too many.
-        if let Some(solicited_only) = self.armed {
-            cq.kernel.arm_cq(created.handle, solicited_only)?;
+        if self.armed.is_some() {
+            cq.kernel.arm_cq(created.handle, !self.was_armed_for_all)?;
         }
         cq.header.set_trusted(false);
         let handle = created.keep();
@@ -241,9 +245,29 @@ impl Shards {
             .for_each(|ring| completion::purge(ring, qp_num));
     }
 
-    pub fn arm_hidden(&mut self, kernel: Kernel, solicited_only: bool) -> Result<()> {
-        self.armed = Some(self.armed.unwrap_or(true) && solicited_only);
-        (self.hidden.iter()).try_for_each(|shard| kernel.arm_cq(shard.handle, solicited_only))
+    /// `handle` is the first shard's.
+    pub fn arm(&mut self, kernel: Kernel, handle: u32, solicited_only: bool) -> Result<()> {
+        let narrow = solicited_only && self.failed_queues == 0;
+        std::iter::once(handle)
+            .chain(self.hidden.iter().map(|shard| shard.handle))
+            .try_for_each(|handle| kernel.arm_cq(handle, narrow))?;
+        self.armed = Some(narrow);
+        self.was_armed_for_all |= !narrow;
+        Ok(())
+    }
+
+    /// The kernel raises no solicited event for a flush, as it should. So while a QP is known to
+    /// have failed, or is about to, its CQs are armed for every completion.
+    pub(super) fn set_failed(&mut self, kernel: Kernel, handle: u32, failed: bool) -> Result<()> {
+        if !failed {
+            self.failed_queues -= 1;
+            return Ok(());
+        }
+        self.failed_queues += 1;
+        match self.armed {
+            Some(true) => self.arm(kernel, handle, false),
+            _ => Ok(()),
+        }
     }
 
     /// A shard that the kernel lets go has no QP, and so no completion either.
