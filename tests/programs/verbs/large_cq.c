@@ -207,7 +207,7 @@ CASE(an_srq_fills_it_while_nothing_polls, .on = RXE)
 }
 
 /* The child sends through its parent's QPs, while the parent and any thread of it stand still. */
-CASE(filled_while_the_program_is_stopped, .on = RXE, .kernel_path = true)
+CASE(filled_while_the_program_is_stopped, .on = RXE, .kernel_path = true, .slow = true)
 {
 	enum { QPS = 10, EACH = 4000 };
 	struct large large = make_large(LARGE);
