@@ -1,7 +1,7 @@
 //! What a driver gives the shared code: its rings, and the kernel calls that carry its own data.
 //!
-//! Each queue comes in two halves. A *ring* is used under the queue's lock. A *watch* is used
-//! without it, from any thread.
+//! A *ring* is used under its queue's lock. The driver's `Qp` and `Cq` are used without it, from
+//! any thread.
 
 use std::ffi::CStr;
 
@@ -25,19 +25,19 @@ pub trait Driver: Sized + Send + Sync + 'static {
     const ID: sys::rdma_driver_id;
     const ABI_VERSIONS: (u32, u32);
     const MAX_INLINE: u32;
-    /// Whether a QP's state changes only by `ibv_modify_qp`, apart from failing. An iWARP QP is
-    /// connected by the kernel, and only the doorbell knows whether it can send.
-    const PROGRAM_SETS_STATE: bool;
+    /// An iWARP QP is connected by the kernel, and only the doorbell knows whether it can send.
+    /// Any other changes its state only by `ibv_modify_qp`, or by failing.
+    const IS_IWARP: bool;
     /// Driver data that the kernel insists on at an open and at `reg_mr`, and that may be zeros.
-    type UnusedData: Plain + Default;
+    type DriverData: Plain + Default;
 
     type Completions: CompletionRing;
-    type CqWatch: CqWatch;
+    type Cq: DriverCq;
     type Sends: SendRing;
     type Receives: ReceiveRing;
-    type QpWatch: QpWatch;
+    type Qp: DriverQp;
     /// What a QP needs to know of its SRQ.
-    type SrqWatch: Send + Sync;
+    type Srq: Send + Sync;
 
     fn open(kernel: Kernel) -> Result<Self>;
 
@@ -48,14 +48,9 @@ pub trait Driver: Sized + Send + Sync + 'static {
     /// What datagram entries need for the address handle that the kernel numbered `number`.
     fn address(
         number: u32,
-        _attr: &sys::ib_uverbs_ah_attr,
-        _resolve: impl FnOnce() -> Result<Route>,
-    ) -> Result<Address> {
-        Ok(Address {
-            number,
-            ..Default::default()
-        })
-    }
+        attr: &sys::ib_uverbs_ah_attr,
+        resolve: impl FnOnce() -> Result<Route>,
+    ) -> Result<Address>;
 
     /// A failed create leaves nothing behind, in the kernel or here.
     fn create_cq(&self, spec: &CqSpec) -> Result<NewCq<Self>>;
@@ -67,14 +62,14 @@ pub struct NewCq<D: Driver> {
     pub handle: u32,
     pub capacity: u32,
     pub ring: D::Completions,
-    pub watch: D::CqWatch,
+    pub driver: D::Cq,
 }
 
 /// What a new QP is attached to.
 pub struct Attached<'a, D: Driver> {
-    pub send_cq: &'a D::CqWatch,
-    pub recv_cq: &'a D::CqWatch,
-    pub srq: Option<&'a D::SrqWatch>,
+    pub send_cq: &'a D::Cq,
+    pub recv_cq: &'a D::Cq,
+    pub srq: Option<&'a D::Srq>,
     pub regions: &'a Arc<Regions>,
 }
 
@@ -86,7 +81,7 @@ pub struct NewQp<D: Driver> {
     pub sends: D::Sends,
     /// None for a QP that has no receive queue of its own.
     pub receives: Option<D::Receives>,
-    pub watch: D::QpWatch,
+    pub driver: D::Qp,
 }
 
 pub struct NewSrq<D: Driver> {
@@ -94,7 +89,7 @@ pub struct NewSrq<D: Driver> {
     pub capacity: u32,
     pub max_sge: u32,
     pub ring: D::Receives,
-    pub watch: D::SrqWatch,
+    pub driver: D::Srq,
 }
 
 /// Where a datagram goes, as the kernel knows an address handle.
@@ -127,9 +122,9 @@ pub trait SendRing: Send {
 pub enum Published {
     /// The kernel will come to them.
     Running,
-    /// [`QpWatch::ring_doorbell`] has to be called.
+    /// [`DriverQp::ring_doorbell`] has to be called.
     NeedDoorbell,
-    /// If the QP has failed, they will stay where they are until [`QpWatch::flush`].
+    /// If the QP has failed, they will stay where they are until [`DriverQp::flush_if_failed`].
     MayNeedFlush,
 }
 
@@ -139,35 +134,30 @@ pub trait ReceiveRing: Send {
     /// error nothing has changed, and the same receive may be pushed again.
     fn push(&mut self, wr_id: u64, sges: &[Sge], length: u32) -> Result<bool>;
 
-    /// Called before a list is pushed, to mend what a failed resize left.
-    fn recover(&mut self) -> Result<()> {
-        Ok(())
-    }
-
     /// Applies `ibv_modify_srq`, and returns the capacity. After an error the ring still works.
     fn modify_srq(&mut self, kernel: Kernel, change: sys::ib_uverbs_modify_srq) -> Result<u32>;
 }
 
-pub trait QpWatch: Send + Sync {
+pub trait DriverQp: Send + Sync {
     /// Wakes the kernel. The result is [`Published::Running`] or [`Published::MayNeedFlush`];
     /// after an error the requests will never run.
     fn ring_doorbell(&self) -> Result<Published>;
 
     /// Completes the posted requests with flush errors, if the QP has failed. `failure_seen` says
     /// that there was a sign of it; the result says whether that still stands.
-    fn flush(&self, failure_seen: bool) -> Result<bool>;
+    fn flush_if_failed(&self, failure_seen: bool) -> Result<bool>;
 
     /// Applies `ibv_modify_qp`.
     fn modify(&self, change: &sys::ib_uverbs_modify_qp) -> Result<()>;
 
-    /// Whether [`Self::flush`] has to be called again soon, even though the QP has not failed.
-    fn needs_another_look(&self) -> bool;
+    /// Whether [`Self::flush_if_failed`] has to be called again soon, even though the QP has not failed.
+    fn needs_recheck(&self) -> bool;
 
     /// Called once for each error completion of the QP, which came from the CQ of `queues`.
     fn diagnose(&self, cqe: &Completion, queues: Queues, keys: LocalKeys<'_>) -> Diagnosis;
 
     /// The oldest WQE of the send queue that has not completed.
-    fn oldest_send(&self) -> Option<Outstanding>;
+    fn oldest_send(&self) -> Option<OldestSend>;
 }
 
 /// Which of a QP's queues complete on a CQ.
@@ -193,7 +183,7 @@ impl Diagnosis {
     }
 }
 
-pub struct Outstanding {
+pub struct OldestSend {
     /// Its index in the ring.
     pub position: u32,
     pub bytes_done: u32,
@@ -211,7 +201,7 @@ pub trait CompletionRing: Send {
     fn resize(&mut self, handle: u32, entries: u32) -> Result<u32>;
 }
 
-pub trait CqWatch: Send + Sync {
+pub trait DriverCq: Send + Sync {
     /// True only if `take` would find nothing, even during a resize.
     fn is_empty(&self) -> bool;
     /// Asks for an event at the next completion.

@@ -36,7 +36,7 @@ pub fn request(wr_id: u64, opcode: u32) -> Request {
         wr_id,
         opcode,
         flags: 0,
-        word: 0,
+        imm_or_rkey: 0,
         operands: Operands::None,
     }
 }

@@ -13,7 +13,7 @@ use super::object::{Public, build};
 use super::pd::Pd;
 use super::poll::Current;
 use crate::abi::sys::*;
-use crate::driver::{CompletionRing, CqWatch, Driver, MAX_CQE};
+use crate::driver::{CompletionRing, Driver, DriverCq, MAX_CQE};
 use crate::error::Result;
 use crate::explain::{self, Users};
 use crate::flags::check_offered;
@@ -28,7 +28,7 @@ const KNOWN_WC_FLAGS: u32 = IBV_WC_STANDARD_FLAGS
 #[repr(C)]
 pub struct Cq<D: Driver> {
     pub public: Public<ibv_cq_ex>,
-    pub(super) watch: D::CqWatch,
+    pub(super) driver: D::Cq,
     /// The log is on, so polls look for overflows and stalls.
     pub(super) is_logged: bool,
     pub(super) late_flushes: LateFlushes<D>,
@@ -98,7 +98,7 @@ impl<D: Driver> Cq<D> {
                 (context.public(), new.handle, new.capacity as i32);
             Ok(Self {
                 public: Public::new(public),
-                watch: new.watch,
+                driver: new.driver,
                 is_logged: log::enabled(Level::Error),
                 late_flushes: LateFlushes::new(),
                 ring: Lock::new(new.ring, sharing),
@@ -115,7 +115,7 @@ impl<D: Driver> Cq<D> {
     }
 
     pub fn arm(&self, solicited_only: bool) -> Result<()> {
-        self.watch.arm(self.public.handle(), solicited_only)?;
+        self.driver.arm(self.public.handle(), solicited_only)?;
         self.late_flushes.before_sleeping();
         Ok(())
     }
@@ -146,7 +146,7 @@ impl<D: Driver> Cq<D> {
     }
 
     pub fn destroy(&self) -> Result<()> {
-        let hidden = self.context.unless_removed(self.watch.destroy_hidden());
+        let hidden = self.context.unless_removed(self.driver.destroy_hidden());
         let hidden = hidden.map_err(|error| {
             error.explain(|errno| explain::destroy(Object::Cq, &self.users, errno))
         })?;

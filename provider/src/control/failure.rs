@@ -5,7 +5,7 @@ use super::cq::Cq;
 use super::members::Side;
 use super::qp::Qp;
 use crate::abi::verbs::Completion;
-use crate::driver::{Driver, QpWatch, Queues};
+use crate::driver::{Driver, DriverQp, Queues};
 use crate::explain::Circumstances;
 use crate::log::{self, Level};
 use crate::ring::locked;
@@ -22,7 +22,7 @@ impl<D: Driver> Qp<D> {
         if *destroyed {
             return;
         }
-        let diagnosis = self.watch.diagnose(failed, queues, self.pd.local_keys());
+        let diagnosis = self.driver.diagnose(failed, queues, self.pd.local_keys());
         drop(destroyed);
         failed.status = diagnosis.status;
         if log::enabled(Level::Error) {
@@ -41,7 +41,7 @@ impl<D: Driver> Qp<D> {
     /// the log is on.
     pub(super) fn report_stall(&self) {
         let mut history = locked(&self.history);
-        let oldest = self.watch.oldest_send();
+        let oldest = self.driver.oldest_send();
         let stall =
             history.note_oldest_send(oldest.as_ref().map(|it| (it.position, it.bytes_done)));
         drop(history);
@@ -65,7 +65,7 @@ impl<D: Driver> Qp<D> {
             keys: self.pd.local_keys(),
             handle: self.public.handle(),
             qp_type: self.qp_type,
-            is_iwarp: !D::PROGRAM_SETS_STATE,
+            is_iwarp: D::IS_IWARP,
             history: *locked(&self.history),
         }
     }

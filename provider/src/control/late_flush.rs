@@ -16,7 +16,7 @@ use triomphe::Arc;
 
 use super::members::Side;
 use super::qp::Qp;
-use crate::driver::{Driver, QpWatch};
+use crate::driver::{Driver, DriverQp};
 use crate::error::Result;
 use crate::kernel;
 use crate::log::{self, Level};
@@ -222,9 +222,9 @@ impl<D: Driver> Qp<D> {
             return;
         }
         let seen = self.flush_state.failure_seen();
-        match self.watch.flush(seen) {
+        match self.driver.flush_if_failed(seen) {
             Ok(failed) if failed != seen => _ = self.flush_state.set_failure_seen(failed),
-            Ok(false) if self.watch.needs_another_look() => self.list_for_flush_check(Side::Send),
+            Ok(false) if self.driver.needs_recheck() => self.list_for_flush_check(Side::Send),
             Ok(_) => {}
             Err(error) => {
                 info!("{self}: cannot check for a late flush: {}", error.cause());

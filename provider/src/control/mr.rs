@@ -193,7 +193,7 @@ impl<D: Driver> Mr<D> {
 impl<D: Driver> Context<D> {
     fn register(&self, region: Region) -> Result<Keys> {
         check_region(&region)?;
-        let response = (self.kernel.reg_mr::<D::UnusedData>(&region))
+        let response = (self.kernel.reg_mr::<D::DriverData>(&region))
             .map_err(|error| error.explain(|errno| explain::reg_mr(&region, errno)))?;
         let keys = Keys {
             handle: response.mr_handle,

@@ -10,7 +10,7 @@ use super::cq::Cq;
 use super::query::DEVICE_CLOCK;
 use crate::abi::sys::*;
 use crate::abi::verbs::Completion;
-use crate::driver::{CompletionRing, CqWatch, Driver};
+use crate::driver::{CompletionRing, Driver, DriverCq};
 use crate::error::Result;
 use crate::kernel;
 use crate::ring::Filling;
@@ -41,7 +41,7 @@ impl<D: Driver> Cq<D> {
 
     /// Takes no lock. It may say false of an empty CQ, but never true of one that is not.
     pub fn is_empty(&self) -> bool {
-        self.watch.is_empty()
+        self.driver.is_empty()
     }
 
     /// Returns how many completions it put at the start of `out`.

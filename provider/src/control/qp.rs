@@ -17,7 +17,7 @@ use super::query::copy_fields;
 use super::srq::Srq;
 use crate::abi::libibverbs;
 use crate::abi::sys::*;
-use crate::driver::{Attached, Driver, QpWatch};
+use crate::driver::{Attached, Driver, DriverQp};
 use crate::error::{Errno, Error, Result};
 use crate::explain::{self, History, NO_USERS, Use, User, names};
 use crate::kernel::{Object, QpSpec};
@@ -31,7 +31,7 @@ pub struct Qp<D: Driver> {
     pub(super) flush_state: FlushState,
     pub sends: SendQueue<D>,
     pub receives: ReceiveQueue<D::Receives>,
-    pub watch: D::QpWatch,
+    pub driver: D::Qp,
     /// Keeps state changes apart, and says whether the QP is destroyed. It is taken after a
     /// queue's lock, never before.
     pub(super) control: Mutex<bool>,
@@ -110,9 +110,9 @@ impl<D: Driver> Qp<D> {
         let qp = build(|user_handle| {
             let [Membership(send_cq), Membership(recv_cq)] = &cqs;
             let attached = Attached {
-                send_cq: &send_cq.watch,
-                recv_cq: &recv_cq.watch,
-                srq: srq.as_ref().map(|srq| &srq.watch),
+                send_cq: &send_cq.driver,
+                recv_cq: &recv_cq.driver,
+                srq: srq.as_ref().map(|srq| &srq.driver),
                 regions: &context.regions,
             };
             let new = (context.driver.create_qp(
@@ -164,13 +164,8 @@ impl<D: Driver> Qp<D> {
                 public: Public::new(public),
                 flush_state: FlushState::new(),
                 sends: SendQueue::new(sender, sharing),
-                receives: ReceiveQueue::new(
-                    new.receives,
-                    cap.max_recv_sge,
-                    D::PROGRAM_SETS_STATE,
-                    sharing,
-                ),
-                watch: new.watch,
+                receives: ReceiveQueue::new(new.receives, cap.max_recv_sge, !D::IS_IWARP, sharing),
+                driver: new.driver,
                 control: Mutex::new(false),
                 qp_num: new.qp_num,
                 qp_type,
@@ -211,7 +206,7 @@ impl<D: Driver> Qp<D> {
         let state = (mask & IBV_QP_STATE != 0).then_some(attr.qp_state);
         let apply = || -> Result<()> {
             let _control = locked(&self.control);
-            self.watch.modify(&change)?;
+            self.driver.modify(&change)?;
             if let Some(state) = state {
                 self.sends.set_state(state);
                 locked(&self.history).note_state(state, &self.pd.context.device);
@@ -224,23 +219,21 @@ impl<D: Driver> Qp<D> {
         };
         let result = match state {
             // A reset wipes the rings, so no post may be half done.
-            Some(IBV_QPS_RESET) => {
-                (self.sends).reset(|| self.receives.reset(D::PROGRAM_SETS_STATE, apply))
-            }
+            Some(IBV_QPS_RESET) => (self.sends).reset(|| self.receives.reset(!D::IS_IWARP, apply)),
             Some(IBV_QPS_INIT) => apply().map(|()| self.receives.leave_reset()),
             _ => apply(),
         };
         match state.filter(|_| result.is_ok()) {
             Some(IBV_QPS_RESET) => self.purge_cqs(),
             // An iWARP disconnect, which may be the first sign that the QP failed long ago.
-            Some(IBV_QPS_SQD | IBV_QPS_SQE) if !D::PROGRAM_SETS_STATE => {
+            Some(IBV_QPS_SQD | IBV_QPS_SQE) if D::IS_IWARP => {
                 self.flush_if_failed(Side::Receive);
             }
             _ => {}
         }
         let context = &self.pd.context;
         result.map_err(|error| {
-            error.explain(|errno| match D::PROGRAM_SETS_STATE {
+            error.explain(|errno| match !D::IS_IWARP {
                 true => explain::modify_qp(
                     context.kernel,
                     &context.device,

@@ -61,7 +61,7 @@ extern "C" fn wr_start<D: Driver>(qp: &Qp<D>) {
 }
 
 extern "C" fn wr_complete<D: Driver>(qp: &Qp<D>) -> c_int {
-    match qp.sends.complete_batch(&qp.watch) {
+    match qp.sends.complete_batch(&qp.driver) {
         Ok(may_need_flush) => {
             qp.after_post(Side::Send, may_need_flush);
             0
@@ -74,15 +74,19 @@ extern "C" fn wr_abort<D: Driver>(qp: &Qp<D>) {
     qp.sends.abort_batch();
 }
 
-/// `word` is the request's immediate, or its key to invalidate.
-fn add<D: Driver>(qp: &Qp<D>, opcode: u32, word: u32, operands: impl FnOnce() -> Result<Operands>) {
+fn add<D: Driver>(
+    qp: &Qp<D>,
+    opcode: u32,
+    imm_or_rkey: u32,
+    operands: impl FnOnce() -> Result<Operands>,
+) {
     qp.sends.add_request(|| {
         let (wr_id, flags) = qp.public.next_request();
         Ok(Request {
             wr_id,
             opcode,
             flags,
-            word,
+            imm_or_rkey,
             operands: operands()?,
         })
     });

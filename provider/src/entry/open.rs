@@ -118,7 +118,7 @@ unsafe fn fill<D: Driver>(
             // Neither driver answers the query meant for this. Vector 0 always exists.
             library.count_completion_vectors(device).unwrap_or(1)
         } else {
-            let (vectors, support) = kernel.get_context::<D::UnusedData>()?;
+            let (vectors, support) = kernel.get_context::<D::DriverData>()?;
             (*device).core_support = support;
             vectors as c_int
         };

@@ -27,7 +27,7 @@ pub extern "C" fn post_send<'a, D: Driver>(
 ) -> c_int {
     let refused = list.and_then(|first| {
         let write = |sender: &mut _, wr: &'a SendWr| write_send(qp, sender, wr).map(|()| wr.next());
-        let posted = qp.sends.post(&qp.watch, first, write);
+        let posted = qp.sends.post(&qp.driver, first, write);
         qp.after_post(Side::Send, posted.may_need_flush);
         posted.refused
     });
@@ -112,10 +112,10 @@ pub extern "C" fn bind_mw<D: Driver>(
             wr_id: bind.wr_id,
             opcode: IBV_WR_BIND_MW,
             flags: bind.send_flags,
-            word: 0,
+            imm_or_rkey: 0,
             operands: binding(Some(&window), rkey, bind.bind_info())?,
         };
-        let posted = qp.sends.post(&qp.watch, &request, |sender, &request| {
+        let posted = qp.sends.post(&qp.driver, &request, |sender, &request| {
             let draft = sender.begin(request)?;
             sender.finish(draft).map(|()| None)
         });

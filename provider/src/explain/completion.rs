@@ -179,8 +179,10 @@ fn describe(wqe: &Wqe) -> String {
         }
         Operands::Bind(Binding { old_rkey, .. }) => format!("{name} of rkey {old_rkey:#x}"),
         Operands::None => match request.opcode {
-            IBV_WR_LOCAL_INV => format!("{name} of rkey {:#x}", request.word),
-            IBV_WR_SEND_WITH_INV => format!("{name} of {length} bytes, rkey {:#x}", request.word),
+            IBV_WR_LOCAL_INV => format!("{name} of rkey {:#x}", request.imm_or_rkey),
+            IBV_WR_SEND_WITH_INV => {
+                format!("{name} of {length} bytes, rkey {:#x}", request.imm_or_rkey)
+            }
             _ => format!("{name} of {length} bytes"),
         },
     }

@@ -90,7 +90,7 @@ impl<D: Driver> SendQueue<D> {
     }
 
     /// The result says whether the requests may need a flush.
-    pub fn complete_batch(&self, watch: &D::QpWatch) -> Result<bool> {
+    pub fn complete_batch(&self, driver: &D::Qp) -> Result<bool> {
         let mut sender = (self.sender.resume())
             .ok_or_else(|| error!(EINVAL, "this thread has no batch open: call ibv_wr_start"))?;
         if sender.finish_draft() != Stage::Drafting {
@@ -101,7 +101,7 @@ impl<D: Driver> SendQueue<D> {
         sender.batch.stage = Stage::Closed;
         let published = sender.ring.publish();
         drop(sender);
-        ring_doorbell_if_needed(watch, published?)
+        ring_doorbell_if_needed(driver, published?)
     }
 
     pub fn abort_batch(&self) {

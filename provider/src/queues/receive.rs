@@ -76,7 +76,6 @@ impl<R: ReceiveRing> Receiver<R> {
         // A buffer may be longer than any message, but the kernel counts in an `int`.
         let length = total.min(i32::MAX as u64) as u32;
         let ring = self.ring.as_mut().ok_or(Errno::ENOMEM)?;
-        ring.recover()?;
         ring.push(wr.wr_id(), sges, length)
     }
 }

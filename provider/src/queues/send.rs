@@ -8,7 +8,7 @@ use triomphe::Arc;
 use super::Posted;
 use crate::abi::sys::*;
 use crate::abi::verbs::{Sge, WR_ATOMIC_WRITE};
-use crate::driver::{Address, Driver, Published, QpWatch, SendRing};
+use crate::driver::{Address, Driver, DriverQp, Published, SendRing};
 use crate::error::{Error, Result};
 use crate::explain::{self, names};
 use crate::kernel;
@@ -174,7 +174,7 @@ impl<D: Driver> SendQueue<D> {
     /// `write` takes one request through the steps of the `Sender`, and gives the next one.
     pub fn post<'a, W>(
         &self,
-        watch: &D::QpWatch,
+        driver: &D::Qp,
         first: &'a W,
         write: impl Fn(&mut Sender<D>, &'a W) -> Result<Option<&'a W>>,
     ) -> Posted<'a, W> {
@@ -201,7 +201,7 @@ impl<D: Driver> SendQueue<D> {
         };
         let published = sender.ring.publish();
         drop(sender);
-        match published.and_then(|published| ring_doorbell_if_needed(watch, published)) {
+        match published.and_then(|published| ring_doorbell_if_needed(driver, published)) {
             Ok(may_need_flush) => Posted {
                 refused,
                 may_need_flush,
@@ -213,7 +213,7 @@ impl<D: Driver> SendQueue<D> {
     pub(super) fn check_can_send(&self) -> Result<()> {
         let state = self.state.load(Relaxed);
         require!(
-            !D::PROGRAM_SETS_STATE || state >= IBV_QPS_RTS,
+            D::IS_IWARP || state >= IBV_QPS_RTS,
             EINVAL,
             "the QP is in {}; move it to RTS before posting sends",
             names::state(state)
@@ -224,9 +224,12 @@ impl<D: Driver> SendQueue<D> {
 
 /// Called once the queue is unlocked, so that other threads can post meanwhile. The result says
 /// whether the requests may need a flush.
-pub(super) fn ring_doorbell_if_needed(watch: &impl QpWatch, published: Published) -> Result<bool> {
+pub(super) fn ring_doorbell_if_needed(
+    driver: &impl DriverQp,
+    published: Published,
+) -> Result<bool> {
     let published = match published {
-        Published::NeedDoorbell => watch.ring_doorbell()?,
+        Published::NeedDoorbell => driver.ring_doorbell()?,
         other => other,
     };
     Ok(published == Published::MayNeedFlush)

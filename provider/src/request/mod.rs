@@ -61,7 +61,7 @@ pub struct Request {
     /// Without `IBV_SEND_INLINE` once validated: how the data is given decides that.
     pub flags: u32,
     /// The immediate, or the key to invalidate.
-    pub word: u32,
+    pub imm_or_rkey: u32,
     pub operands: Operands,
 }
 

@@ -10,7 +10,7 @@ use super::queue::{Queue, Resizable};
 use crate::abi::rxe::{WC_WITH_INVALIDATE, queue};
 use crate::abi::sys::{IBV_WC_GRH, IBV_WC_WITH_IMM, IBV_WC_WITH_INV};
 use crate::abi::verbs::Completion;
-use crate::driver::{CompletionRing, CqWatch};
+use crate::driver::{CompletionRing, DriverCq};
 use crate::error::Result;
 use crate::kernel::{CqSpec, Kernel};
 use crate::ring::{HeaderWatch, compact, locked};
@@ -193,7 +193,7 @@ pub fn purge(queue: &CompletionQueue, qp_num: u32) {
     consumer.advance(queue.wrap(first.wrapping_add(dropped)));
 }
 
-impl CqWatch for Arc<SharedCq> {
+impl DriverCq for Arc<SharedCq> {
     fn is_empty(&self) -> bool {
         self.header
             .are_equal::<{ queue::PRODUCER }, { queue::CONSUMER }>()

@@ -5,7 +5,7 @@ use std::sync::{LazyLock, Mutex};
 use rustc_hash::FxHashMap;
 use triomphe::Arc;
 
-use super::send::Shared;
+use super::send::SendState;
 use crate::ring::locked;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -15,7 +15,8 @@ pub struct Ends {
     pub dgid: [u8; 16],
 }
 
-static CONNECTIONS: LazyLock<Mutex<FxHashMap<Ends, Arc<Shared>>>> = LazyLock::new(Mutex::default);
+static CONNECTIONS: LazyLock<Mutex<FxHashMap<Ends, Arc<SendState>>>> =
+    LazyLock::new(Mutex::default);
 
 /// One direction of a connection, listed until it is dropped.
 pub struct Connection {
@@ -26,7 +27,7 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn list(self, sender: &Arc<Shared>) -> Self {
+    pub fn list(self, sender: &Arc<SendState>) -> Self {
         let mut connections = locked(&CONNECTIONS);
         if connections.try_reserve(1).is_ok() {
             connections.insert(self.ends, sender.clone());
@@ -36,7 +37,7 @@ impl Connection {
     }
 
     /// The peer's send queue, for a connection whose two ends have the same GID.
-    pub fn local_peer(&self) -> Option<Arc<Shared>> {
+    pub fn local_peer(&self) -> Option<Arc<SendState>> {
         let back = Ends {
             qp_num: self.ends.dest_qp_num,
             dest_qp_num: self.ends.qp_num,

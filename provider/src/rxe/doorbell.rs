@@ -64,7 +64,7 @@ impl Requester {
     ///   requester, which then sends them again: the first case. During an RNR wait the requester
     ///   goes on with new entries, so P is `pending` and we ring; the timer schedules the retry.
     /// - **A drained send queue.** In SQD the requester stops, and going back to RTS does not
-    ///   restart it. So `Watch::modify` rings after every move to RTS with entries waiting.
+    ///   restart it. So `RxeQp::modify` rings after every move to RTS with entries waiting.
     /// - **The move to ERR** schedules the worker. `flush_send_queue` leaves states as they are
     ///   and advances the consumer index, which is why we also require P to be in the ring. It may
     ///   miss our store. But the requester, which runs first in each pass, fails any entry it

@@ -9,13 +9,13 @@ mod doorbell;
 mod fence;
 mod large;
 mod last_ack;
+mod qp;
 mod queue;
 mod receive;
 mod send;
 mod status;
 #[cfg(test)]
 mod tests;
-mod watch;
 mod wqe;
 
 use std::ffi::CStr;
@@ -26,10 +26,10 @@ use self::attachment::Attachment;
 use self::completion::{Completions, SharedCq};
 use self::doorbell::Requester;
 use self::large::LargeCqs;
+use self::qp::RxeQp;
 use self::queue::{Queue, SharedQueue};
 use self::receive::Receives;
-use self::send::{Sends, Shared};
-use self::watch::Watch;
+use self::send::{SendState, Sends};
 use crate::abi::rxe::{self, MapInfo, SrqResponse};
 use crate::abi::sys::*;
 use crate::abi::verbs::{self, WR_ATOMIC_WRITE, WR_FLUSH};
@@ -53,15 +53,15 @@ impl Driver for Rxe {
     const ID: rdma_driver_id = RDMA_DRIVER_RXE;
     const ABI_VERSIONS: (u32, u32) = rxe::ABI_VERSIONS;
     const MAX_INLINE: u32 = rxe::MAX_INLINE;
-    const PROGRAM_SETS_STATE: bool = true;
-    type UnusedData = ();
+    const IS_IWARP: bool = false;
+    type DriverData = ();
 
     type Completions = Completions;
-    type CqWatch = Arc<SharedCq>;
+    type Cq = Arc<SharedCq>;
     type Sends = Sends;
     type Receives = Receives;
-    type QpWatch = Watch;
-    type SrqWatch = SharedQueue<{ rxe::receive::DATA }>;
+    type Qp = RxeQp;
+    type Srq = SharedQueue<{ rxe::receive::DATA }>;
 
     fn open(kernel: Kernel) -> Result<Self> {
         Ok(Self {
@@ -119,13 +119,14 @@ impl Driver for Rxe {
             .kernel
             .create_cq::<MapInfo>(&CqSpec { entries, ..*spec })?;
         let queue = Queue::map(self.kernel, info)?;
-        let (mut ring, watch) = Completions::new(self.kernel, spec, queue, self.large_cqs.clone())?;
+        let (mut ring, driver) =
+            Completions::new(self.kernel, spec, queue, self.large_cqs.clone())?;
         let capacity = ring.set_capacity(spec.entries)?;
         Ok(NewCq {
             handle: cq.keep(),
             capacity,
             ring,
-            watch,
+            driver,
         })
     }
 
@@ -153,21 +154,21 @@ impl Driver for Rxe {
             }
         }
         let (kernel, qp_type, requester) = (self.kernel, spec.qp_type, self.requester);
-        let watch = Watch {
+        let driver = RxeQp {
             kernel,
             handle: qp.handle,
             qp_num,
             qp_type,
             requester,
             sends: sends.clone(),
-            shared: Arc::try_new(Shared::default())?,
+            send_state: Arc::try_new(SendState::default())?,
             receives: receives.clone(),
             srq: attached.srq.cloned(),
             connection: None.into(),
             doorbell_owed: false.into(),
             attachment,
         };
-        let sends = Sends::new(kernel, sends, qp_type, requester, watch.shared.clone())?;
+        let sends = Sends::new(kernel, sends, qp_type, requester, driver.send_state.clone())?;
         let receives = receives.map(|queue| Receives::new(queue, qp_type, cap.max_recv_sge));
         Ok(NewQp {
             handle: qp.keep(),
@@ -175,7 +176,7 @@ impl Driver for Rxe {
             cap,
             sends,
             receives,
-            watch,
+            driver,
         })
     }
 
@@ -183,13 +184,13 @@ impl Driver for Rxe {
         let (srq, max_sge, response) = self.kernel.create_srq::<SrqResponse>(spec)?;
         let queue = Queue::map(self.kernel, response.mi)?.completing_on(&self.large_cqs);
         queue.check_room(max_sge.saturating_mul(16))?;
-        let watch = queue.share()?;
+        let driver = queue.share()?;
         Ok(NewSrq {
             handle: srq.keep(),
             capacity: queue.capacity(),
             max_sge,
-            ring: Receives::of_srq(queue, max_sge, watch.clone()),
-            watch,
+            ring: Receives::of_srq(queue, max_sge, driver.clone()),
+            driver,
         })
     }
 }

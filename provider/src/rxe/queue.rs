@@ -181,11 +181,6 @@ impl<const FIXED: usize> Resizable<FIXED> {
         }
     }
 
-    /// None until [`Self::recover`] succeeds.
-    pub fn mapped(&self) -> Option<&Queue<FIXED>> {
-        self.unmapped.is_none().then_some(&self.queue)
-    }
-
     /// The kernel leaves a ring empty when it replaces it, so reading an old one is harmless.
     pub fn last_mapped(&self) -> &Queue<FIXED> {
         &self.queue

@@ -49,7 +49,7 @@ impl Receives {
 
 impl ReceiveRing for Receives {
     fn push(&mut self, wr_id: u64, sges: &[Sge], length: u32) -> Result<bool> {
-        let queue = self.ring.mapped().ok_or(Errno::ENOMEM)?;
+        let queue = self.ring.recover()?;
         let (producer, consumer) = queue.outgoing();
         let (index, capacity) = (producer.get(), queue.capacity());
         let (waiting, next) = (
@@ -72,10 +72,6 @@ impl ReceiveRing for Receives {
         wqe.write_list::<DATA, _>(sges.iter().copied());
         queue.publish(next);
         Ok(waiting == 0)
-    }
-
-    fn recover(&mut self) -> Result<()> {
-        self.ring.recover().map(drop)
     }
 
     fn modify_srq(&mut self, kernel: Kernel, change: ib_uverbs_modify_srq) -> Result<u32> {

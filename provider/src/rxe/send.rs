@@ -25,12 +25,12 @@ pub struct Sends {
     /// The port's MTU on a UD QP, and no limit on the others.
     longest: u32,
     kernel: Kernel,
-    shared: Arc<Shared>,
+    state: Arc<SendState>,
 }
 
-/// What the QP's watch also knows of the send queue.
+/// What is also needed without the send queue's lock.
 #[derive(Default)]
-pub struct Shared {
+pub struct SendState {
     pub failed: FailedSend,
     pub fences: Fences,
     /// A send with invalidate was posted.
@@ -43,7 +43,7 @@ impl Sends {
         queue: SendQueue,
         qp_type: ibv_qp_type,
         requester: Requester,
-        shared: Arc<Shared>,
+        state: Arc<SendState>,
     ) -> Result<Self> {
         Ok(Self {
             next: queue.outgoing().0.get(),
@@ -55,7 +55,7 @@ impl Sends {
                 _ => u32::MAX,
             },
             kernel,
-            shared,
+            state,
         })
     }
 
@@ -98,13 +98,13 @@ impl SendRing for Sends {
         self.queue.before_posting(self.next);
         let slot = self.slot();
         if wqe::progress(slot).status != IBV_WC_SUCCESS {
-            self.shared.failed.save(slot);
+            self.state.failed.save(slot);
         }
         let Request {
             wr_id,
             opcode,
             flags,
-            word: ex,
+            imm_or_rkey: ex,
             operands,
         } = *request;
         slot.write::<0, _>(SendHead {
@@ -127,10 +127,10 @@ impl SendRing for Sends {
             ..Default::default()
         });
         if flags & IBV_SEND_FENCE != 0 {
-            self.has_unpublished_fence |= self.shared.fences.set(&self.queue, self.next);
+            self.has_unpublished_fence |= self.state.fences.set(&self.queue, self.next);
         }
         if opcode == IBV_WR_SEND_WITH_INV {
-            self.shared.has_invalidated.store(true, Relaxed);
+            self.state.has_invalidated.store(true, Relaxed);
         }
         Ok(())
     }
@@ -178,7 +178,7 @@ impl SendRing for Sends {
         self.queue.publish(self.next);
         if self.has_unpublished_fence {
             self.has_unpublished_fence = false;
-            self.shared.fences.note_published();
+            self.state.fences.note_published();
         } else if self.may_skip_doorbells && Requester::will_reach(&self.queue, first, self.next) {
             return Ok(Published::Running);
         }

@@ -10,12 +10,12 @@ use super::completion::Completions;
 use super::doorbell::Requester;
 use super::queue::{Queue, Resizable};
 use super::receive::Receives;
-use super::send::{Sends, Shared};
+use super::send::{SendState, Sends};
 use super::wqe::{self, SendQueue};
 use crate::abi::rxe::{self, MapInfo, SendHead, Transfer, queue::*};
 use crate::abi::sys::*;
 use crate::abi::verbs::{Completion, Sge};
-use crate::driver::{CompletionRing, CqWatch, Published, ReceiveRing, SendRing};
+use crate::driver::{CompletionRing, DriverCq, Published, ReceiveRing, SendRing};
 use crate::error::Errno;
 use crate::kernel::CqSpec;
 use crate::testing::{FakeDevice, request, seeded};
@@ -48,10 +48,10 @@ fn new_sends(
     queue: SendQueue,
     qp_type: u32,
     release: (u32, u32),
-) -> (Sends, triomphe::Arc<Shared>) {
+) -> (Sends, triomphe::Arc<SendState>) {
     let (requester, shared) = (
         Requester::of(release, || false),
-        triomphe::Arc::<Shared>::default(),
+        triomphe::Arc::<SendState>::default(),
     );
     let sends = Sends::new(device.kernel(), queue, qp_type, requester, shared.clone());
     (sends.unwrap(), shared)
@@ -81,7 +81,7 @@ fn produce(queue: &Queue<48>, completion: Completion) -> bool {
     room
 }
 
-fn completions(device: &FakeDevice, queue: &Queue<48>) -> (Completions, impl CqWatch + use<>) {
+fn completions(device: &FakeDevice, queue: &Queue<48>) -> (Completions, impl DriverCq + use<>) {
     Completions::new(
         device.kernel(),
         &CqSpec::default(),

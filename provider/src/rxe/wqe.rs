@@ -40,7 +40,7 @@ pub fn read_send(slot: SendSlot<'_>) -> Wqe {
         wr_id: head.wr_id,
         opcode: head.opcode,
         flags: head.send_flags,
-        word: head.ex,
+        imm_or_rkey: head.ex,
         operands: read_operands(slot, head.opcode),
     };
     let sges = slot

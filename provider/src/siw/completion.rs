@@ -12,7 +12,7 @@ use super::queue::ownership;
 use crate::abi::siw::{CompletionControl, CqResponse, completion::*};
 use crate::abi::sys::*;
 use crate::abi::verbs::Completion;
-use crate::driver::{CompletionRing, CqWatch};
+use crate::driver::{CompletionRing, DriverCq};
 use crate::error::Result;
 use crate::kernel::Kernel;
 use crate::ring::{Slot, Slots, compact, from_word, locked};
@@ -165,7 +165,7 @@ pub fn translate(wr_id: u64, qp_num: u32, control: CompletionControl) -> Complet
     }
 }
 
-impl CqWatch for Arc<SharedCq> {
+impl DriverCq for Arc<SharedCq> {
     fn is_empty(&self) -> bool {
         // Read again, since another thread may have freed that slot and left later ones filled.
         let consumer = self.consumer.load(Relaxed);

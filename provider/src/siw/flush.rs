@@ -1,7 +1,6 @@
 //! Flush errors for requests posted to a failed QP. `siw` flushes its rings as the QP fails and
 //! never again, so the later ones are made here.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use triomphe::Arc;
@@ -9,14 +8,11 @@ use triomphe::Arc;
 use super::completion::{SharedCq, translate};
 use super::queue::{WorkQueue, indices};
 use super::receive::Receives;
-use super::wqe;
-use crate::abi::siw::{CompletionControl, EntryControl, QpResponse, receive, send};
+use crate::abi::siw::{CompletionControl, EntryControl, QpResponse};
 use crate::abi::sys::*;
-use crate::abi::verbs::Completion;
-use crate::driver::{Diagnosis, Outstanding, Published, QpWatch, Queues, ReceiveRing};
+use crate::driver::ReceiveRing;
 use crate::error::Result;
 use crate::kernel::{Kernel, QpSpec};
-use crate::regions::LocalKeys;
 use crate::ring::locked;
 use crate::ring::order::after_publishing;
 
@@ -58,7 +54,7 @@ impl Flusher {
 
 impl<const SIZE: usize> WorkQueue<SIZE> {
     /// The published entries that the kernel has not taken, oldest first.
-    fn waiting(&self) -> impl Iterator<Item = u32> {
+    pub fn waiting(&self) -> impl Iterator<Item = u32> {
         let end = self.published.load(Relaxed);
         let count = (1..=self.capacity())
             .take_while(|&back| self.is_waiting(end.wrapping_sub(back)))
@@ -66,7 +62,7 @@ impl<const SIZE: usize> WorkQueue<SIZE> {
         indices(end.wrapping_sub(count as u32), end)
     }
 
-    fn has_waiting(&self) -> bool {
+    pub fn has_waiting(&self) -> bool {
         self.is_waiting(self.published.load(Relaxed).wrapping_sub(1))
     }
 
@@ -129,122 +125,8 @@ impl<const SIZE: usize> WorkQueue<SIZE> {
         untouched
     }
 
-    fn close(&self) -> Result<()> {
+    pub fn close(&self) -> Result<()> {
         self.closed.store(true, Relaxed);
         after_publishing(|| self.flush(std::iter::empty()))
-    }
-}
-
-pub struct Watch {
-    kernel: Kernel,
-    handle: u32,
-    sends: Arc<WorkQueue<{ send::SIZE }>>,
-    receives: Option<Arc<WorkQueue<{ receive::SIZE }>>>,
-    /// The program began to close the connection, after which the QP can only fail.
-    disconnected: AtomicBool,
-    /// Linux 6.1 leaves the state out of its answer to a query, so asking again is no use.
-    state_is_hidden: AtomicBool,
-}
-
-impl Watch {
-    pub fn new(
-        kernel: Kernel,
-        handle: u32,
-        sends: Arc<WorkQueue<{ send::SIZE }>>,
-        receives: Option<Arc<WorkQueue<{ receive::SIZE }>>>,
-    ) -> Self {
-        Self {
-            kernel,
-            handle,
-            sends,
-            receives,
-            disconnected: false.into(),
-            state_is_hidden: false.into(),
-        }
-    }
-
-    fn kernel_says_failed(&self) -> Result<bool> {
-        if self.state_is_hidden.load(Relaxed) {
-            return Ok(false);
-        }
-        let state = self.kernel.qp_state(self.handle)?;
-        self.state_is_hidden.store(state == IBV_QPS_RESET, Relaxed);
-        Ok(state == IBV_QPS_ERR)
-    }
-
-    fn close(&self) -> Result<()> {
-        self.sends.close()?;
-        self.receives
-            .as_ref()
-            .map_or(Ok(()), |receives| receives.close())
-    }
-}
-
-impl QpWatch for Watch {
-    /// `Sends::publish` rings for itself.
-    fn ring_doorbell(&self) -> Result<Published> {
-        self.kernel
-            .ring_doorbell(self.handle)
-            .map(|()| Published::MayNeedFlush)
-    }
-
-    fn flush(&self, failure_seen: bool) -> Result<bool> {
-        if !self.sends.has_waiting()
-            && !self
-                .receives
-                .as_ref()
-                .is_some_and(|queue| queue.has_waiting())
-        {
-            return Ok(failure_seen);
-        }
-        // An iWARP QP never leaves ERR, so one sign of failure is proof.
-        let failed =
-            failure_seen || self.disconnected.load(Relaxed) || self.kernel_says_failed()?;
-        if failed {
-            // This waits for a flush that the kernel has under way, so that ours come after it.
-            self.kernel.move_qp(self.handle, IBV_QPS_ERR)?;
-            self.close()?;
-        }
-        Ok(failed)
-    }
-
-    fn needs_another_look(&self) -> bool {
-        false
-    }
-
-    fn diagnose(&self, cqe: &Completion, queues: Queues, _: LocalKeys<'_>) -> Diagnosis {
-        if cqe.status == IBV_WC_WR_FLUSH_ERR {
-            return Diagnosis::unchanged(cqe);
-        }
-        let wqe = if cqe.opcode & IBV_WC_RECV != 0 && queues.receive {
-            (self.receives.as_ref())
-                .and_then(|queue| Some(wqe::read_receive(queue, wqe::find(queue, cqe.wr_id)?)))
-        } else {
-            wqe::find(&self.sends, cqe.wr_id).map(|index| wqe::read_send(&self.sends, index))
-        };
-        Diagnosis {
-            status: cqe.status,
-            wqe,
-        }
-    }
-
-    /// The kernel keeps to itself the WQEs that it has taken, so this is the first still waiting.
-    fn oldest_send(&self) -> Option<Outstanding> {
-        let position = self.sends.waiting().next()?;
-        Some(Outstanding {
-            position,
-            bytes_done: 0,
-            wqe: wqe::read_send(&self.sends, position),
-        })
-    }
-
-    fn modify(&self, change: &ib_uverbs_modify_qp) -> Result<()> {
-        self.kernel.modify_qp(change)?;
-        match (change.attr_mask & IBV_QP_STATE != 0).then_some(change.qp_state.into()) {
-            Some(IBV_QPS_ERR) => return self.close(),
-            Some(IBV_QPS_SQD | IBV_QPS_SQE) => self.disconnected.store(true, Relaxed),
-            _ => {}
-        }
-        Ok(())
     }
 }

@@ -2,6 +2,7 @@
 
 mod completion;
 mod flush;
+mod qp;
 mod queue;
 mod receive;
 mod send;
@@ -14,15 +15,17 @@ use std::ffi::CStr;
 use triomphe::Arc;
 
 use self::completion::{Completions, SharedCq};
-use self::flush::{Flusher, Watch};
+use self::flush::Flusher;
+use self::qp::SiwQp;
 use self::queue::WorkQueue;
 use self::receive::Receives;
 use self::send::Sends;
 use crate::abi::siw::{self, CqResponse, QpResponse, SrqResponse};
 use crate::abi::sys::*;
-use crate::driver::{Attached, Driver, NewCq, NewQp, NewSrq};
+use crate::driver::{Address, Attached, Driver, NewCq, NewQp, NewSrq};
 use crate::error::Result;
 use crate::kernel::{CqSpec, Kernel, QpSpec, SrqSpec};
+use crate::library::Route;
 use crate::request::Opcodes;
 
 /// The most that the kernel accepts. It rounds that up to more than `MAX_CQE`.
@@ -37,15 +40,15 @@ impl Driver for Siw {
     const ID: rdma_driver_id = RDMA_DRIVER_SIW;
     const ABI_VERSIONS: (u32, u32) = siw::ABI_VERSIONS;
     const MAX_INLINE: u32 = siw::MAX_INLINE;
-    const PROGRAM_SETS_STATE: bool = false;
-    type UnusedData = [u32; 2];
+    const IS_IWARP: bool = true;
+    type DriverData = [u32; 2];
 
     type Completions = Completions;
-    type CqWatch = Arc<SharedCq>;
+    type Cq = Arc<SharedCq>;
     type Sends = Sends;
     type Receives = Receives;
-    type QpWatch = Watch;
-    type SrqWatch = ();
+    type Qp = SiwQp;
+    type Srq = ();
 
     fn open(kernel: Kernel) -> Result<Self> {
         Ok(Self { kernel })
@@ -61,17 +64,25 @@ impl Driver for Siw {
         (qp_type == IBV_QPT_RC).then_some(IWARP)
     }
 
+    fn address(
+        _: u32,
+        _: &ib_uverbs_ah_attr,
+        _: impl FnOnce() -> Result<Route>,
+    ) -> Result<Address> {
+        Err(error!(EOPNOTSUPP, "iWARP has no address handles"))
+    }
+
     fn create_cq(&self, spec: &CqSpec) -> Result<NewCq<Self>> {
         let entries = spec.entries.min(KERNEL_MAX_CQE);
         let (cq, response) = self
             .kernel
             .create_cq::<CqResponse>(&CqSpec { entries, ..*spec })?;
-        let watch = Arc::try_new(SharedCq::map(self.kernel, &response)?)?;
+        let driver = Arc::try_new(SharedCq::map(self.kernel, &response)?)?;
         Ok(NewCq {
             handle: cq.keep(),
             capacity: response.num_cqe,
-            ring: Completions(watch.clone()),
-            watch,
+            ring: Completions(driver.clone()),
+            driver,
         })
     }
 
@@ -125,7 +136,7 @@ impl Driver for Siw {
             handle,
             qp_num,
             cap,
-            watch: Watch::new(kernel, handle, sends.clone(), receives.clone()),
+            driver: SiwQp::new(kernel, handle, sends.clone(), receives.clone()),
             sends: Sends::new(kernel, handle, sends, spec.signal_all),
             receives: receives.map(Receives::new),
         })
@@ -144,7 +155,7 @@ impl Driver for Siw {
             capacity: response.num_rqe,
             max_sge,
             ring,
-            watch: (),
+            driver: (),
         })
     }
 }

@@ -76,7 +76,7 @@ impl SendRing for Sends {
         );
         let (remote_addr, rkey) = match request.operands {
             Operands::Remote { addr, rkey } => (addr, rkey),
-            _ => (0, request.word),
+            _ => (0, request.imm_or_rkey),
         };
         let opcode = match request.opcode {
             IBV_WR_RDMA_WRITE => SIW_OP_WRITE,

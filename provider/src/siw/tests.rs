@@ -13,7 +13,7 @@ use super::receive::Receives;
 use super::send::Sends;
 use crate::abi::siw::{CONTROL, CompletionControl, CqResponse, EntryControl, completion};
 use crate::abi::sys::*;
-use crate::driver::{CompletionRing, CqWatch, Published, ReceiveRing, SendRing};
+use crate::driver::{CompletionRing, DriverCq, Published, ReceiveRing, SendRing};
 use crate::kernel::Kernel;
 use crate::ring::Slots;
 use crate::testing::{FakeDevice, request, seeded};

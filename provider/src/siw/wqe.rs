@@ -31,7 +31,7 @@ pub fn read_send(queue: &WorkQueue<{ send::SIZE }>, index: u32) -> Wqe {
         wr_id: slot.read::<0, _>(),
         opcode,
         flags: 0,
-        word: control.rkey,
+        imm_or_rkey: control.rkey,
         operands,
     };
     let sges = || (slot.read_list::<{ send::SGES }, Sge>()).take(control.num_sge.into());

@@ -115,7 +115,7 @@ impl SendWr {
         const REMOTE: Opcodes =
             Opcodes::WRITES.and(Opcodes::of(&[IBV_WR_RDMA_READ, WR_ATOMIC_WRITE]));
         // SAFETY: the unions hold integers and pointers, and the opcode says which member is meant.
-        let (word, operands) = unsafe {
+        let (imm_or_rkey, operands) = unsafe {
             let operands = if REMOTE.contains(opcode) {
                 Operands::Remote {
                     addr: wr.rdma.remote_addr,
@@ -147,7 +147,7 @@ impl SendWr {
             wr_id,
             opcode,
             flags,
-            word,
+            imm_or_rkey,
             operands,
         })
     }

@@ -12,13 +12,13 @@ use super::doorbell::Requester;
 use super::last_ack;
 use super::queue::SharedQueue;
 use super::receive::ReceiveQueue;
-use super::send::Shared;
+use super::send::SendState;
 use super::status::FailedReceive;
 use super::wqe::{self, STATE_POSTED, SendQueue};
 use crate::abi::rxe::receive;
 use crate::abi::sys::*;
 use crate::abi::verbs::Completion;
-use crate::driver::{Diagnosis, Outstanding, Published, QpWatch, Queues};
+use crate::driver::{Diagnosis, DriverQp, OldestSend, Published, Queues};
 use crate::error::{Errno, Error, Result};
 use crate::kernel::Kernel;
 use crate::regions::LocalKeys;
@@ -26,14 +26,14 @@ use crate::ring::locked;
 
 const PSN_MASK: u32 = (1 << 24) - 1;
 
-pub struct Watch {
+pub struct RxeQp {
     pub(super) kernel: Kernel,
     pub(super) handle: u32,
     pub(super) qp_num: u32,
     pub(super) qp_type: ibv_qp_type,
     pub(super) requester: Requester,
     pub(super) sends: SendQueue,
-    pub(super) shared: Arc<Shared>,
+    pub(super) send_state: Arc<SendState>,
     pub(super) receives: Option<ReceiveQueue>,
     pub(super) srq: Option<SharedQueue<{ receive::DATA }>>,
     /// Of an RC QP, from RTR until RESET.
@@ -42,7 +42,7 @@ pub struct Watch {
     pub(super) attachment: Attachment,
 }
 
-impl Watch {
+impl RxeQp {
     fn is_idle(&self) -> bool {
         self.sends.is_empty() && self.receives.as_ref().is_none_or(ReceiveQueue::is_empty)
     }
@@ -88,7 +88,7 @@ impl Watch {
             sgid_index: change.dest.sgid_index,
             rq_psn: change.rq_psn & PSN_MASK,
         };
-        *locked(&self.connection) = Some(connection.list(&self.shared));
+        *locked(&self.connection) = Some(connection.list(&self.send_state));
     }
 
     /// This can be known only of a peer in the same process.
@@ -116,11 +116,11 @@ impl Watch {
     }
 }
 
-impl QpWatch for Watch {
+impl DriverQp for RxeQp {
     fn ring_doorbell(&self) -> Result<Published> {
-        self.shared.fences.lift(&self.sends);
+        self.send_state.fences.lift(&self.sends);
         match self.kernel.ring_doorbell(self.handle) {
-            Ok(()) if self.doorbell_was_ignored() || self.needs_another_look() => {
+            Ok(()) if self.doorbell_was_ignored() || self.needs_recheck() => {
                 Ok(Published::MayNeedFlush)
             }
             Ok(()) => Ok(Published::Running),
@@ -128,8 +128,8 @@ impl QpWatch for Watch {
         }
     }
 
-    fn flush(&self, failure_seen: bool) -> Result<bool> {
-        if self.shared.fences.lift(&self.sends) {
+    fn flush_if_failed(&self, failure_seen: bool) -> Result<bool> {
+        if self.send_state.fences.lift(&self.sends) {
             self.doorbell_owed.store(true, Relaxed);
         }
         if failure_seen {
@@ -152,8 +152,8 @@ impl QpWatch for Watch {
         Ok(false)
     }
 
-    fn needs_another_look(&self) -> bool {
-        self.shared.fences.remain()
+    fn needs_recheck(&self) -> bool {
+        self.send_state.fences.remain()
     }
 
     fn modify(&self, change: &ib_uverbs_modify_qp) -> Result<()> {
@@ -173,7 +173,7 @@ impl QpWatch for Watch {
             }
             Some(IBV_QPS_RESET) => {
                 *locked(&self.connection) = None;
-                self.shared.failed.reset();
+                self.send_state.failed.reset();
                 self.attachment.set_failed(false);
                 if self.attachment.open_gates() {
                     self.kernel.move_qp(self.handle, IBV_QPS_RESET)?;
@@ -190,18 +190,18 @@ impl QpWatch for Watch {
     }
 
     fn diagnose(&self, cqe: &Completion, queues: Queues, keys: LocalKeys<'_>) -> Diagnosis {
-        let as_send = || (self.shared.failed).diagnose(&self.sends, self.qp_type, cqe, keys);
+        let as_send = || (self.send_state.failed).diagnose(&self.sends, self.qp_type, cqe, keys);
         let may_be_receive = queues.receive && cqe.status != IBV_WC_WR_FLUSH_ERR;
         (queues.send.then(as_send).flatten())
             .or_else(|| may_be_receive.then(|| self.diagnose_receive(cqe, keys))?)
             .unwrap_or(Diagnosis::unchanged(cqe))
     }
 
-    fn oldest_send(&self) -> Option<Outstanding> {
+    fn oldest_send(&self) -> Option<OldestSend> {
         let position = self.sends.outgoing().1.get();
         let slot = self.sends.outstanding().next()?;
         let transfer = wqe::send_transfer(slot);
-        Some(Outstanding {
+        Some(OldestSend {
             position,
             bytes_done: transfer.length.saturating_sub(transfer.resid),
             wqe: wqe::read_send(slot),
