@@ -5,6 +5,7 @@ pub mod libibverbs;
 mod plain;
 pub mod rxe;
 pub mod siw;
+pub mod transitions;
 pub mod verbs;
 
 pub use plain::Plain;

@@ -1,12 +1,14 @@
 //! The rings of `rdma_rxe`. Entries are declared in parts, each with its byte offset, so that a
 //! writer stores only the parts that the kernel reads. The layouts hold from Linux 5.10 on.
 
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
 pub const ABI_VERSIONS: (u32, u32) = (1, 2);
 pub const MAX_INLINE: u32 = 512;
 
 /// `struct mminfo`: what to pass to `mmap` for a ring.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 pub struct MapInfo {
     pub offset: u64,
     pub size: u32,
@@ -14,7 +16,7 @@ pub struct MapInfo {
 }
 
 #[repr(C)]
-#[derive(Default)]
+#[derive(Default, FromBytes, IntoBytes, Immutable)]
 pub struct SrqResponse {
     pub mi: MapInfo,
     pub srq_num: u32,
@@ -55,6 +57,7 @@ pub const NETWORK_IPV4: u8 = 1;
 pub const NETWORK_IPV6: u8 = 2;
 
 #[repr(C)]
+#[derive(FromBytes, IntoBytes, Immutable)]
 pub struct SendHead {
     pub wr_id: u64,
     pub reserved: u32,
@@ -64,6 +67,7 @@ pub struct SendHead {
 }
 
 #[repr(C)]
+#[derive(FromBytes, IntoBytes, Immutable)]
 pub struct RemoteOperands {
     pub remote_addr: u64,
     pub rkey: u32,
@@ -71,6 +75,7 @@ pub struct RemoteOperands {
 }
 
 #[repr(C)]
+#[derive(FromBytes, IntoBytes, Immutable)]
 pub struct AtomicOperands {
     pub remote_addr: u64,
     pub compare_add: u64,
@@ -80,6 +85,7 @@ pub struct AtomicOperands {
 }
 
 #[repr(C)]
+#[derive(FromBytes, IntoBytes, Immutable)]
 pub struct FlushOperands {
     pub remote_addr: u64,
     pub length: u32,
@@ -90,6 +96,7 @@ pub struct FlushOperands {
 }
 
 #[repr(C)]
+#[derive(FromBytes, IntoBytes, Immutable)]
 pub struct WindowOperands {
     pub addr: u64,
     pub length: u64,
@@ -100,6 +107,7 @@ pub struct WindowOperands {
 }
 
 #[repr(C)]
+#[derive(FromBytes, IntoBytes, Immutable)]
 pub struct DatagramOperands {
     pub remote_qpn: u32,
     pub remote_qkey: u32,
@@ -109,6 +117,7 @@ pub struct DatagramOperands {
 }
 
 #[repr(C)]
+#[derive(FromBytes, IntoBytes, Immutable)]
 pub struct Progress {
     pub status: u32,
     pub state: u32,
@@ -117,7 +126,7 @@ pub struct Progress {
 
 /// `struct rxe_dma_info`, up to its data.
 #[repr(C)]
-#[derive(Default)]
+#[derive(Default, FromBytes, IntoBytes, Immutable)]
 pub struct Transfer {
     pub length: u32,
     pub resid: u32,
@@ -129,7 +138,7 @@ pub struct Transfer {
 
 /// `struct rxe_av`. Each address is a `sockaddr_in` or a `sockaddr_in6`.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 pub struct AddressVector {
     pub port_num: u8,
     pub network_type: u8,

@@ -1,10 +1,12 @@
 //! The rings of `siw`. They have no indices: a flag in each entry says whose it is.
 
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
 pub const ABI_VERSIONS: (u32, u32) = (1, 1);
 pub const MAX_INLINE: u32 = 80;
 
 #[repr(C)]
-#[derive(Default)]
+#[derive(Default, FromBytes, IntoBytes, Immutable)]
 pub struct CqResponse {
     pub cq_id: u32,
     pub num_cqe: u32,
@@ -12,7 +14,7 @@ pub struct CqResponse {
 }
 
 #[repr(C)]
-#[derive(Default)]
+#[derive(Default, FromBytes, IntoBytes, Immutable)]
 pub struct QpResponse {
     pub qp_id: u32,
     pub num_sqe: u32,
@@ -23,7 +25,7 @@ pub struct QpResponse {
 }
 
 #[repr(C)]
-#[derive(Default)]
+#[derive(Default, FromBytes, IntoBytes, Immutable)]
 pub struct SrqResponse {
     pub num_rqe: u32,
     pub pad: u32,
@@ -35,7 +37,7 @@ pub const CONTROL: usize = 8;
 
 /// The control word of `struct siw_sqe` and `struct siw_rqe`.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 pub struct EntryControl {
     pub flags: u16,
     pub num_sge: u8,
@@ -45,7 +47,7 @@ pub struct EntryControl {
 
 /// The control word of `struct siw_cqe`.
 #[repr(C)]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 pub struct CompletionControl {
     pub flags: u8,
     pub opcode: u8,

@@ -1,5 +1,7 @@
 //! Verbs definitions that are newer than some build hosts' headers, or that hide unions there.
 
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
 pub const WR_FLUSH: u32 = 14;
 pub const WR_ATOMIC_WRITE: u32 = 15;
 pub const QP_EX_WITH_FLUSH: u64 = 1 << 11;
@@ -13,7 +15,7 @@ pub const ACCESS_KNOWN: u32 = 0x3ff | 0x3ff << 20;
 
 /// `struct ibv_sge`, which both drivers' rings share.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 pub struct Sge {
     pub addr: u64,
     pub length: u32,
@@ -22,7 +24,7 @@ pub struct Sge {
 
 /// `struct ibv_wc`, which is also the kernel's `struct ib_uverbs_wc`.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 pub struct Completion {
     pub wr_id: u64,
     pub status: u32,
@@ -42,7 +44,7 @@ pub struct Completion {
 
 /// `struct ib_uverbs_query_port_resp_ex` as of Linux 6.7.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 pub struct PortResponse {
     pub port_cap_flags: u32,
     pub max_msg_sz: u32,

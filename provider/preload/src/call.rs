@@ -21,6 +21,8 @@ use crate::{space, valgrind};
 
 /// The most pieces that a payload has.
 pub const MAX_PARTS: usize = 33;
+/// A CQ names two descriptors, and another thread's CQ can make the device ask for the first again.
+const EXCHANGES: u32 = 1000;
 /// After this many pauses at the head of a file, a reply is taken to be a dead caller's.
 const PATIENCE: u32 = 2000;
 
@@ -50,7 +52,7 @@ struct Needs {
 
 pub fn call(file: File, kind: u32, payload: &[Part], buffer: &mut [u8]) -> Result<Answer> {
     let mut needs = Needs::default();
-    loop {
+    for _ in 0..EXCHANGES {
         let (reply, answer) = match exchange(file, kind, payload, &needs, buffer) {
             Err(Errno::PIPE | Errno::CONNRESET | Errno::NOTCONN) => return Err(file.kind.gone()),
             other => other?,
@@ -69,13 +71,12 @@ pub fn call(file: File, kind: u32, payload: &[Part], buffer: &mut [u8]) -> Resul
                 };
             }
             need::DESCRIPTOR if reply.descriptor < 0 => return Err(Errno::BADF),
-            need::DESCRIPTOR if needs.descriptor.is_none() => {
-                needs.descriptor = Some(reply.descriptor);
-            }
+            need::DESCRIPTOR => needs.descriptor = Some(reply.descriptor),
             need::SPACE if !needs.space => needs.space = true,
-            _ => return Err(Errno::PROTO),
+            _ => break,
         }
     }
+    Err(Errno::PROTO)
 }
 
 fn exchange(

@@ -1,0 +1,287 @@
+//! Completion queues, and their lanes.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use ferroce_abi::sys::IBV_EVENT_CQ_ERR;
+use ferroce_abi::verbs::Completion;
+use ferroce_engine::arena::U64;
+use ferroce_engine::cq::{self, BY_DEVICE, Backlog, Cqe, Full, LANES, Producer, RETIRED};
+use ferroce_engine::seat::{DEVICE, of_holder};
+use nix::errno::Errno;
+use nix::sys::uio::RemoteIoVec;
+use rustc_hash::FxHashMap;
+
+use super::events::Events;
+use super::heap::{Owned, RingBlock};
+use super::{Card, Context, Kind, Region, limits};
+use crate::{Result, require};
+
+/// A program's lane holds no more. Beyond it the device takes over, whose lane grows as it fills.
+const LANE_DEPTH: u32 = 512;
+/// Places that programs cannot take, so that the device's lane can always grow.
+const PLACES_FOR_THE_DEVICE: usize = 16;
+
+pub struct Lane {
+    pub record: Owned<cq::Lane>,
+    ring: RingBlock,
+    place: usize,
+}
+
+pub struct Cq {
+    pub(super) context: Rc<Context>,
+    pub record: Owned<cq::Cq>,
+    handle: u32,
+    /// How many CQs its context had before it.
+    pub(super) ordinal: u32,
+    pub capacity: Cell<u32>,
+    /// By the holder's number of the seat that produces.
+    lanes: RefCell<FxHashMap<u32, Rc<Lane>>>,
+    /// Those that the consumer has yet to empty.
+    retired: RefCell<Vec<Rc<Lane>>>,
+    completion_events: Events,
+    events_seen: Cell<u32>,
+    async_events: Events,
+    /// The overflow was reported, and no completion has fitted since.
+    overflowing: Cell<bool>,
+}
+
+impl Cq {
+    fn add_lane(&self, holder: u32, depth: u32) -> Result<Rc<Lane>> {
+        let (places, mut retired) = (&self.record.lanes, self.retired.borrow_mut());
+        retired.retain(|lane| places[lane.place].get() != 0);
+        let mut taken = [false; LANES];
+        (self.lanes.borrow().values().chain(&*retired)).for_each(|lane| taken[lane.place] = true);
+        let allowed = if holder == DEVICE {
+            LANES
+        } else {
+            LANES - PLACES_FOR_THE_DEVICE
+        };
+        let place = taken[..allowed]
+            .iter()
+            .position(|taken| !taken)
+            .ok_or(Errno::ENOMEM)?;
+
+        let heap = &self.context.heap;
+        let ring = heap.ring::<Cqe>(depth, if holder == DEVICE { 0 } else { cq::MAX_INLINE })?;
+        let record = heap.record::<cq::Lane>()?;
+        ring.describe(&record.cqes);
+        record.cq.set(self.record.offset());
+        record.cq_handle.set(self.handle);
+        places[place].set(cq::lane_place(record.offset()));
+        self.record
+            .lane_count
+            .set(self.record.lane_count.get().max(place as u32 + 1));
+        let lane = Rc::new(Lane {
+            record,
+            ring,
+            place,
+        });
+        if let Some(old) = self.lanes.borrow_mut().insert(holder, lane.clone()) {
+            retired.push(self.retire(old));
+        }
+        Ok(lane)
+    }
+
+    fn retire(&self, lane: Rc<Lane>) -> Rc<Lane> {
+        self.record.lanes[lane.place].set(cq::lane_place(lane.record.offset()) | RETIRED);
+        lane
+    }
+
+    pub(super) fn existing_lane(&self, holder: u32) -> Option<Rc<Lane>> {
+        self.lanes.borrow().get(&holder).cloned()
+    }
+
+    pub(super) fn lane(&self, holder: u32) -> Result<Rc<Lane>> {
+        let depth = self
+            .capacity
+            .get()
+            .min(if holder == DEVICE { 64 } else { LANE_DEPTH });
+        self.existing_lane(holder)
+            .map_or_else(|| self.add_lane(holder, depth), Ok)
+    }
+
+    pub(super) fn retire_lanes_of(&self, context: u32) {
+        let mut lanes = self.lanes.borrow_mut();
+        let gone =
+            lanes.extract_if(|&holder, _| holder != DEVICE && of_holder(holder).0 == context);
+        self.retired
+            .borrow_mut()
+            .extend(gone.map(|(_, lane)| self.retire(lane)));
+    }
+
+    pub(super) fn producer<'a>(&'a self, lane: &'a Lane) -> Option<Producer<'a>> {
+        Producer::new(self.context.arena(), &lane.record)
+    }
+
+    /// False if the CQ has overflowed, which it then reports.
+    pub(super) fn make_room(&self, full: Full) -> bool {
+        let grow = || {
+            let depth = self
+                .existing_lane(DEVICE)
+                .map_or(1, |lane| lane.ring.entries);
+            depth <= 2 * limits::CQES && self.add_lane(DEVICE, depth * 4).is_ok()
+        };
+        if full == Full::Lane && grow() {
+            return true;
+        }
+        if !self.overflowing.replace(true) {
+            self.async_events.raise(IBV_EVENT_CQ_ERR);
+        }
+        false
+    }
+
+    /// Adds a completion of the device's own making.
+    pub(super) fn complete(&self, completion: &Completion) {
+        while let Ok(lane) = self.lane(DEVICE)
+            && let Some(mut producer) = self.producer(&lane)
+        {
+            match producer.reserve() {
+                Ok(()) => {
+                    producer.stage(completion);
+                    producer.take_tickets();
+                    producer.publish(1);
+                    producer.notify(completion.status != 0);
+                    self.overflowing.set(false);
+                    return self.deliver_events();
+                }
+                Err(full) if self.make_room(full) => {}
+                Err(_) => return,
+            }
+        }
+    }
+
+    /// Passes on the events that producers have raised.
+    pub(super) fn deliver_events(&self) {
+        let mut seen = self.events_seen.get();
+        // Each needs an arming, and those come far more slowly than doorbells.
+        for _ in 0..self.record.notify.events_since(&mut seen).min(1024) {
+            self.completion_events.raise(0);
+        }
+        self.events_seen.set(seen);
+    }
+
+    /// The CQEs of a lane whose messages are not yet in their buffers.
+    pub(super) fn waiting_messages<'a>(
+        &'a self,
+        lane: &'a Lane,
+    ) -> impl Iterator<Item = (&'a Cqe, &'a [U64])> {
+        let cqes = Backlog::of(self.context.arena(), &lane.record)
+            .into_iter()
+            .flat_map(Backlog::cqes);
+        cqes.take(LANE_DEPTH as usize)
+            .filter(|(cqe, _)| cqe.inline_length.get() != 0)
+    }
+
+    /// Copies a lane's waiting messages to their buffers, or only those for one region. False if
+    /// a poll is doing the same.
+    pub(super) fn place_messages(&self, lane: &Lane, only: Option<u32>) -> bool {
+        let wanted = || {
+            (self.waiting_messages(lane))
+                .filter(|(cqe, _)| only.is_none_or(|key| key == cqe.key.get()))
+        };
+        if wanted().next().is_none() {
+            return true;
+        }
+        if self.record.consumed.placing.acquire(BY_DEVICE).is_err() {
+            return false;
+        }
+        for (cqe, data) in wanted() {
+            let message = cqe.waiting_message(self.context.arena(), data);
+            if let (Some((address, len)), Some(region)) =
+                (message, self.context.region(cqe.key.get()))
+            {
+                let bytes: Vec<u8> = data
+                    .iter()
+                    .flat_map(|word| word.get().to_ne_bytes())
+                    .take(len)
+                    .collect();
+                region.space().write(
+                    &[RemoteIoVec {
+                        base: address as usize,
+                        len,
+                    }],
+                    &[&bytes],
+                );
+            }
+            cqe.inline_length.set(0);
+        }
+        self.record.consumed.placing.release();
+        true
+    }
+
+    pub(super) fn place_messages_for(&self, region: &Region) {
+        // Only a poller that is stopped or dead takes this long, and it then drops the messages.
+        let deadline = Instant::now() + Duration::from_millis(500);
+        for lane in self.lanes.borrow().values().chain(&*self.retired.borrow()) {
+            while !self.place_messages(lane, Some(region.key)) && Instant::now() < deadline {
+                std::thread::yield_now();
+            }
+        }
+    }
+
+    pub fn resize(&self, entries: u32) -> Result<()> {
+        let held = self.record.count(self.context.arena());
+        require(
+            (held.max(1)..=limits::CQES).contains(&entries),
+            Errno::EINVAL,
+        )?;
+        self.set_capacity(entries);
+        Ok(())
+    }
+
+    /// Rounds up as cards and rxe do, which programs have come to rely on.
+    fn set_capacity(&self, entries: u32) {
+        self.capacity.set((entries + 1).next_power_of_two() - 1);
+        self.record.capacity.set(self.capacity.get());
+    }
+}
+
+impl Card {
+    pub fn create_cq(
+        &mut self,
+        context: &Rc<Context>,
+        entries: u32,
+        events: [Events; 2],
+    ) -> Result<(u32, Rc<Cq>)> {
+        require((1..=limits::CQES).contains(&entries), Errno::EINVAL)?;
+        let [completion_events, async_events] = events;
+        let ordinal = context.handles[Kind::Cq as usize].borrow().len() as u32;
+        self.objects.add(context, |handle| {
+            let cq = Cq {
+                context: context.clone(),
+                record: context.heap.record()?,
+                handle,
+                ordinal,
+                capacity: Cell::default(),
+                lanes: RefCell::default(),
+                retired: RefCell::default(),
+                completion_events,
+                events_seen: Cell::default(),
+                async_events,
+                overflowing: Cell::default(),
+            };
+            cq.set_capacity(entries);
+            cq.record
+                .has_channel
+                .set(cq.completion_events.has_file().into());
+            Ok(cq)
+        })
+    }
+
+    /// The lane of one of `producer`'s seats.
+    pub(super) fn lane_for(&self, cq: &Cq, producer: &Context, holder: u32) -> Result<Rc<Lane>> {
+        producer.produces_for.borrow_mut().insert(cq.handle);
+        cq.lane(holder)
+    }
+
+    pub(super) fn destroy_cq(&self, cq: &Cq) -> [u32; 2] {
+        for &holder in cq.lanes.borrow().keys() {
+            if let Some(producer) = self.contexts.get(&of_holder(holder).0) {
+                producer.produces_for.borrow_mut().remove(&cq.handle);
+            }
+        }
+        [cq.completion_events.retract(), cq.async_events.retract()]
+    }
+}

@@ -1,0 +1,142 @@
+//! Ends the turns that programs are taking, without their help.
+
+use std::time::{Duration, Instant};
+
+use ferroce_engine::cq::Lane;
+use ferroce_engine::seat::{SEATS, Seat, of_holder};
+use ferroce_engine::sync::{Phase, Turn};
+
+use super::{Card, Context, Cq};
+use crate::os::thread;
+
+impl Context {
+    fn seats(&self) -> impl Iterator<Item = usize> + use<> {
+        let in_use = self.seats_in_use.get();
+        (0..SEATS).filter(move |seat| in_use >> seat & 1 != 0)
+    }
+
+    fn seat(&self, number: usize) -> &Seat {
+        &self.arena().seats().seats[number]
+    }
+
+    /// Whether the process that last took this seat has ended, while a relative keeps the context.
+    fn has_died_in(&self, seat: &Seat) -> bool {
+        let space = self.space(|space| space.id == seat.space.get());
+        space.is_none_or(|space| !space.is_alive())
+    }
+}
+
+/// Waits for a copy whose pieces were spoiled. If it has started it runs to its end; and a thread
+/// that is asleep, stopped or running its own code has not started it, or is past it.
+fn await_copy(context: &Context, seat: &Seat, revoked: Turn) {
+    let (start, mut first_user_time) = (Instant::now(), None);
+    while seat.turn.get() == revoked {
+        if start.elapsed() < Duration::from_micros(50) {
+            std::hint::spin_loop();
+            continue;
+        }
+        let space = context.space(|space| space.id == seat.space.get());
+        let its_own = space.is_some_and(|space| thread::belongs_to(seat.thread.get(), space.pid));
+        let Some(thread) = thread::look_at(seat.thread.get()).filter(|_| its_own) else {
+            return;
+        };
+        if !thread.may_be_in_a_copy
+            || thread.user_time > *first_user_time.get_or_insert(thread.user_time) + 2
+        {
+            return;
+        }
+        std::thread::sleep(Duration::from_micros(50));
+    }
+}
+
+impl Card {
+    fn revoke_seat(&self, context: &Context, number: usize) {
+        let seat = context.seat(number);
+        let turn = seat.turn.revoke();
+        match turn.phase() {
+            Phase::Idle | Phase::Planning | Phase::Revoked => {}
+            Phase::Copying => {
+                context.arena().seats().scratch[number].local.spoil();
+                await_copy(context, seat, turn.at(Phase::Revoked));
+            }
+            Phase::Committed => {
+                let Some(commit) = seat.recorded(turn) else {
+                    return;
+                };
+                let responder = self.contexts.get(&commit.context);
+                let visited = responder.filter(|it| it.visitors.borrow().contains(&context.id));
+                let handle = visited.and_then(|responder| commit.finish(responder.arena()));
+                if let Some(cq) = handle.and_then(|handle| self.objects.find::<Cq>(handle)) {
+                    cq.record.notify.fire(true);
+                    cq.deliver_events();
+                }
+            }
+        }
+    }
+
+    /// Each context that can have a turn on this one's memory.
+    fn executors<'a>(&'a self, context: &'a Context) -> Vec<&'a Context> {
+        let visitors = context.visitors.borrow();
+        let others = visitors
+            .iter()
+            .filter(|&&id| id != context.id)
+            .filter_map(|id| self.contexts.get(id));
+        others.map(|it| &**it).chain([context]).collect()
+    }
+
+    /// Once this returns, every turn on the context has seen what was withdrawn before the call.
+    pub(super) fn revoke_turns(&self, context: &Context) {
+        for executor in self.executors(context) {
+            executor
+                .seats()
+                .for_each(|number| self.revoke_seat(executor, number));
+        }
+    }
+
+    /// Afterwards the seat cannot consume from a receive queue that it held.
+    pub(super) fn revoke_holder(&self, holder: u32) {
+        let (context, number) = of_holder(holder);
+        if let Some(context) = self.contexts.get(&context) {
+            self.revoke_seat(context, number);
+        }
+    }
+
+    /// Frees the seat of a process that died in its turn. False if it lives.
+    pub(super) fn clear_if_dead(&self, context: &Context, number: usize) -> bool {
+        let seat = context.seat(number);
+        let turn = seat.turn.get();
+        if !context.has_died_in(seat) || seat.turn.get() != turn {
+            return false;
+        }
+        self.revoke_seat(context, number);
+        if let Some(commit) = seat
+            .recorded(turn)
+            .filter(|_| turn.phase() == Phase::Committed)
+            && let Some(responder) = self.contexts.get(&commit.context)
+            && responder.visitors.borrow().contains(&context.id)
+            && let Some(lane) = responder.arena().get::<Lane>(commit.lane)
+        {
+            lane.producer.tail.set(lane.tail.get());
+        }
+        if turn.phase() != Phase::Idle {
+            seat.turn.end(turn);
+        }
+        true
+    }
+
+    /// Lets freed memory be used again, unless a turn from before it was freed may yet write there.
+    pub(super) fn reclaim(&self, context: &Context) {
+        let is_over = |executor: &Context, number| {
+            !matches!(
+                executor.seat(number).turn.get().phase(),
+                Phase::Revoked | Phase::Committed
+            ) || self.clear_if_dead(executor, number)
+        };
+        if context.heap.has_retired()
+            && (self.executors(context).iter())
+                .all(|it| it.seats().all(|number| is_over(it, number)))
+        {
+            context.heap.reuse_retired();
+        }
+    }
+}

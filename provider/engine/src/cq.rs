@@ -1,0 +1,485 @@
+//! Completion queues. A CQ is a set of *lanes*, each a ring with one producer, so that no producer
+//! can hold up another. Every CQE takes a ticket, and the consumer merges the lanes by those.
+
+use ferroce_abi::verbs::Completion;
+
+use crate::arena::{Arena, Padded, Ring, Shape, U32, U64, prefetch};
+use crate::sync::{Counter, Hold, Notify, Published};
+
+pub const LANES: usize = 128;
+/// The longest message that travels in its CQE, with the routing header of a datagram.
+pub const MAX_INLINE: u32 = 256 + 40;
+/// In a lane's place in [`Cq::lanes`]: its producer has gone, and the consumer clears the place
+/// once the lane is empty. The rest is the lane's offset, in units of its alignment.
+pub const RETIRED: u32 = 1;
+/// The holders of [`Consumed::placing`].
+pub const BY_POLLER: u32 = 1;
+pub const BY_DEVICE: u32 = 2;
+/// The status of a CQE that was purged.
+const VOID: u32 = 0xff;
+
+#[repr(C)]
+pub struct Cq {
+    pub capacity: U32,
+    pub has_channel: U32,
+    /// No place at or after this one has ever had a lane.
+    pub lane_count: Published,
+    pub lanes: [Published; LANES],
+    pub tickets: Padded<Tickets>,
+    pub consumed: Padded<Consumed>,
+    pub notify: Padded<Notify>,
+}
+
+#[repr(C)]
+pub struct Tickets {
+    pub issued: Counter,
+    /// Those of turns that failed.
+    pub abandoned: Counter,
+}
+
+#[repr(C)]
+pub struct Consumed {
+    /// CQEs that were polled or purged.
+    pub count: U32,
+    /// CQEs that were purged and still lie in a lane.
+    pub voids: U32,
+    /// Held while messages are copied out of CQEs.
+    pub placing: Hold,
+}
+
+#[repr(C)]
+pub struct Lane {
+    pub cqes: Shape,
+    pub cq: U64,
+    pub cq_handle: U32,
+    pub tail: Padded<Published>,
+    pub head: Padded<Published>,
+    pub producer: Padded<LaneProducer>,
+}
+
+/// The producer's own line. Its copies spare it the lines that the consumer uses.
+#[repr(C)]
+pub struct LaneProducer {
+    pub tail: U32,
+    pub head: U32,
+    pub consumed: U32,
+    /// Every message that waits in this lane is for addresses in this range.
+    pub lowest: U64,
+    pub highest: U64,
+}
+
+/// The words of a message follow it, in a lane that has room for them.
+#[repr(C)]
+pub struct Cqe {
+    pub wr_id: U64,
+    pub ticket: U32,
+    /// The status, the opcode, the flags and the service level, a byte each.
+    pub kind: U32,
+    pub byte_len: U32,
+    pub imm_data: U32,
+    pub qp_num: U32,
+    pub src_qp: U32,
+    /// The length of a message that has yet to be copied to `address`, which `key` covers.
+    pub inline_length: U32,
+    pub key: U32,
+    pub address: U64,
+}
+
+impl Cqe {
+    #[inline]
+    pub fn store(&self, it: &Completion) {
+        let kind = [it.status as u8, it.opcode as u8, it.wc_flags as u8, it.sl];
+        self.wr_id.set(it.wr_id);
+        self.kind.set(u32::from_le_bytes(kind));
+        self.byte_len.set(it.byte_len);
+        self.imm_data.set(it.imm_data);
+        self.qp_num.set(it.qp_num);
+        self.src_qp.set(it.src_qp);
+        self.inline_length.set(0);
+    }
+
+    #[inline]
+    pub fn load(&self) -> Completion {
+        let [status, opcode, wc_flags, sl] = self.kind.get().to_le_bytes();
+        Completion {
+            wr_id: self.wr_id.get(),
+            status: status.into(),
+            opcode: opcode.into(),
+            byte_len: self.byte_len.get(),
+            imm_data: self.imm_data.get(),
+            qp_num: self.qp_num.get(),
+            src_qp: self.src_qp.get(),
+            wc_flags: wc_flags.into(),
+            sl,
+            ..Default::default()
+        }
+    }
+
+    /// The address and the length of the message that waits here, if its region covers them.
+    #[inline]
+    pub fn waiting_message(&self, arena: &Arena, data: &[U64]) -> Option<(u64, usize)> {
+        let length = Some(self.inline_length.get()).filter(|&length| length != 0)?;
+        let (region, address) = (arena.key_entry(self.key.get())?, self.address.get());
+        let end = (address.checked_sub(region.address.get())?).checked_add(length.into())?;
+        let fits = end <= region.length.get() && length as usize <= size_of_val(data);
+        fits.then_some((address, length as usize))
+    }
+}
+
+pub fn lane_place(offset: u64) -> u32 {
+    (offset / 64) as u32
+}
+
+#[inline]
+fn lane_at(arena: &Arena, place: u32) -> Option<&Lane> {
+    arena.get(u64::from(place & !RETIRED) * 64)
+}
+
+/// Whether ticket `a` was taken before `b`.
+#[inline]
+fn precedes(a: u32, b: u32) -> bool {
+    (a.wrapping_sub(b) as i32) < 0
+}
+
+/// A lane lies in a segment that this process has yet to map.
+pub struct Unmapped;
+
+/// The CQEs that a lane holds.
+pub struct Backlog<'a> {
+    lane: &'a Lane,
+    ring: Ring<'a, Cqe>,
+    head: u32,
+    count: u32,
+}
+
+impl<'a> Backlog<'a> {
+    #[inline]
+    pub fn of(arena: &'a Arena, lane: &'a Lane) -> Option<Self> {
+        let (ring, head) = (arena.ring::<Cqe>(&lane.cqes)?, lane.head.get());
+        let count = lane.tail.get().wrapping_sub(head).min(ring.capacity());
+        Some(Self {
+            lane,
+            ring,
+            head,
+            count,
+        })
+    }
+
+    pub fn cqes(self) -> impl Iterator<Item = (&'a Cqe, &'a [U64])> {
+        (0..self.count).map(move |position| self.ring.at(self.head.wrapping_add(position)))
+    }
+
+    #[inline]
+    fn first_ticket(&self) -> u32 {
+        self.ring.at(self.head).0.ticket.get()
+    }
+}
+
+impl Cq {
+    #[inline]
+    fn places(&self) -> impl Iterator<Item = &Published> {
+        self.lanes.iter().take(self.lane_count.get() as usize)
+    }
+
+    pub fn backlogs<'a>(&'a self, arena: &'a Arena) -> impl Iterator<Item = Backlog<'a>> {
+        let places = self
+            .places()
+            .map(Published::get)
+            .filter(|&place| place != 0);
+        places.filter_map(|place| Backlog::of(arena, lane_at(arena, place)?))
+    }
+
+    /// The completions that a poll would find.
+    pub fn count(&self, arena: &Arena) -> u32 {
+        let all = (self.backlogs(arena)).fold(0, |sum, it| it.count.saturating_add(sum));
+        all.saturating_sub(self.consumed.voids.get())
+    }
+
+    /// At least `count`, given a count of those consumed that may be old.
+    #[inline]
+    fn count_at_most(&self, consumed: u32) -> u32 {
+        let abandoned = self.tickets.abandoned.get();
+        (self.tickets.issued.get())
+            .wrapping_sub(abandoned)
+            .wrapping_sub(consumed)
+    }
+
+    /// Needs no lock. True only if `take` would have nothing to do.
+    #[inline]
+    pub fn is_empty(&self, arena: &Arena) -> bool {
+        if self.lane_count.get() > 4 && self.count_at_most(self.consumed.count.get()) == 0 {
+            return true;
+        }
+        self.places().all(|place| match place.get() {
+            0 => true,
+            place if place & RETIRED != 0 => false,
+            place => lane_at(arena, place).is_some_and(|lane| lane.tail.get() == lane.head.get()),
+        })
+    }
+
+    /// The lane, other than `except`, whose first CQE is the oldest.
+    #[inline]
+    fn oldest<'a>(
+        &self,
+        arena: &'a Arena,
+        except: Option<&Lane>,
+    ) -> Result<Option<Backlog<'a>>, Unmapped> {
+        let mut oldest = None::<Backlog<'a>>;
+        for place in self.places() {
+            let value = place.get();
+            if value == 0 {
+                continue;
+            }
+            let lane = lane_at(arena, value).ok_or(Unmapped)?;
+            if except.is_some_and(|except| std::ptr::eq(except, lane)) {
+                continue;
+            }
+            if lane.tail.get() == lane.head.get() {
+                if value & RETIRED != 0 {
+                    place.set(0);
+                }
+                continue;
+            }
+            let backlog = Backlog::of(arena, lane).ok_or(Unmapped)?;
+            if (oldest.as_ref())
+                .is_none_or(|it| precedes(backlog.first_ticket(), it.first_ticket()))
+            {
+                oldest = Some(backlog);
+            }
+        }
+        Ok(oldest)
+    }
+
+    /// Removes up to `limit` CQEs, oldest first, and returns how many. One caller at a time.
+    ///
+    /// A CQE is passed only if the other lanes had none older *after* it was seen. An earlier
+    /// completion of the same QP was published before this one, so it cannot be missed.
+    #[inline]
+    pub fn take(
+        &self,
+        arena: &Arena,
+        limit: usize,
+        mut sink: impl FnMut(&Cqe, &[U64]),
+    ) -> Result<usize, Unmapped> {
+        let mut taken = 0;
+        while taken < limit {
+            let found = self.oldest(arena, None).and_then(|oldest| match oldest {
+                Some(it) => Ok(Some((self.oldest(arena, Some(it.lane))?, it))),
+                None => Ok(None),
+            });
+            let (rival, backlog) = match found {
+                Ok(Some(found)) => found,
+                Err(unmapped) if taken == 0 => return Err(unmapped),
+                _ => break,
+            };
+            let (rival, before) = (rival.map(|it| it.first_ticket()), taken);
+            let mut passed = 0;
+            while passed < backlog.count && taken < limit {
+                let index = backlog.head.wrapping_add(passed);
+                let (cqe, data) = backlog.ring.at(index);
+                if let Some(second_line) = data.get(2) {
+                    prefetch(second_line);
+                }
+                if passed + 4 < backlog.count {
+                    let (ahead, data) = backlog.ring.at(index.wrapping_add(4));
+                    prefetch(ahead);
+                    data.get(2).inspect(|second_line| prefetch(*second_line));
+                }
+                if rival.is_some_and(|rival| precedes(rival, cqe.ticket.get())) {
+                    break;
+                }
+                passed += 1;
+                if cqe.kind.get() == VOID {
+                    self.consumed
+                        .voids
+                        .set(self.consumed.voids.get().saturating_sub(1));
+                } else {
+                    sink(cqe, data);
+                    taken += 1;
+                }
+            }
+            backlog.lane.head.set(backlog.head.wrapping_add(passed));
+            self.note_consumed((taken - before) as u32);
+            if rival.is_none() && taken != 0 {
+                break;
+            }
+        }
+        Ok(taken)
+    }
+
+    #[inline]
+    fn note_consumed(&self, count: u32) {
+        self.consumed
+            .count
+            .set(self.consumed.count.get().wrapping_add(count));
+    }
+
+    /// Drops a QP's CQEs, with their messages. The caller is the consumer.
+    pub fn purge(&self, arena: &Arena, qp_num: u32) {
+        for backlog in self.backlogs(arena) {
+            let (lane, head) = (backlog.lane, backlog.head);
+            let (mut purged, mut leading, mut kept_one) = (0_u32, 0, false);
+            for (cqe, _) in backlog.cqes() {
+                if cqe.kind.get() != VOID && cqe.qp_num.get() == qp_num {
+                    cqe.kind.set(VOID);
+                    cqe.inline_length.set(0);
+                    purged += 1;
+                }
+                kept_one |= cqe.kind.get() != VOID;
+                leading += u32::from(!kept_one);
+            }
+            lane.head.set(head.wrapping_add(leading));
+            let voids = self.consumed.voids.get().saturating_add(purged);
+            self.consumed.voids.set(voids.saturating_sub(leading));
+            self.note_consumed(purged);
+        }
+    }
+}
+
+/// Why a producer cannot add a CQE.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Full {
+    Lane,
+    Cq,
+}
+
+/// A lane's producer, which stages CQEs beyond the tail and then publishes them.
+pub struct Producer<'a> {
+    arena: &'a Arena,
+    pub lane: &'a Lane,
+    pub cq: &'a Cq,
+    ring: Ring<'a, Cqe>,
+    pub tail: u32,
+    pub staged: u32,
+    room: u32,
+    ticketed: u32,
+}
+
+impl<'a> Producer<'a> {
+    #[inline]
+    pub fn new(arena: &'a Arena, lane: &'a Lane) -> Option<Self> {
+        Some(Self {
+            arena,
+            lane,
+            cq: arena.get(lane.cq.get())?,
+            ring: arena.ring(&lane.cqes)?,
+            tail: lane.producer.tail.get(),
+            staged: 0,
+            room: 0,
+            ticketed: 0,
+        })
+    }
+
+    /// Makes sure that there is room for one more.
+    #[inline]
+    pub fn reserve(&mut self) -> Result<(), Full> {
+        if self.staged < self.room {
+            return Ok(());
+        }
+        let (own, capacity) = (&self.lane.producer, self.cq.capacity.get());
+        let in_lane =
+            || (self.ring.capacity()).saturating_sub(self.tail.wrapping_sub(own.head.get()));
+        let in_cq = || capacity.saturating_sub(self.cq.count_at_most(own.consumed.get()));
+        self.room = in_lane().min(in_cq());
+        if self.staged < self.room {
+            return Ok(());
+        }
+        own.head.set(self.lane.head.get());
+        own.consumed.set(self.cq.consumed.count.get());
+        let in_cq = match in_cq() {
+            room if room > self.staged => room,
+            _ => capacity.saturating_sub(self.cq.count(self.arena)),
+        };
+        self.room = in_lane().min(in_cq);
+        match self.staged {
+            staged if staged < self.room => Ok(()),
+            staged if staged < in_cq => Err(Full::Lane),
+            _ => Err(Full::Cq),
+        }
+    }
+
+    /// The entry that `stage` will count.
+    #[inline]
+    pub fn next(&self) -> (&'a Cqe, &'a [U64]) {
+        self.ring.at(self.tail.wrapping_add(self.staged))
+    }
+
+    #[inline]
+    pub fn stage(&mut self, completion: &Completion) -> &'a Cqe {
+        let (cqe, _) = self.next();
+        cqe.store(completion);
+        self.staged += 1;
+        cqe
+    }
+
+    /// Stages a CQE whose message has been written behind it.
+    #[inline]
+    pub fn stage_inline(&mut self, completion: &Completion, key: u32, address: u64) {
+        let (cqe, own) = (self.stage(completion), &self.lane.producer);
+        cqe.inline_length.set(completion.byte_len);
+        cqe.key.set(key);
+        cqe.address.set(address);
+        let lowest = if own.highest.get() == 0 {
+            address
+        } else {
+            own.lowest.get()
+        };
+        own.lowest.set(lowest.min(address));
+        own.highest
+            .set((own.highest.get()).max(address.saturating_add(completion.byte_len.into())));
+    }
+
+    /// Whether a message that waits in this lane is for any of these bytes.
+    #[inline]
+    pub fn has_message_for(&self, address: u64, length: u32) -> bool {
+        let (own, end) = (&self.lane.producer, address.saturating_add(length.into()));
+        if address >= own.highest.get() || end <= own.lowest.get() {
+            return false;
+        }
+        let head = self.lane.head.get();
+        let count = self.tail.wrapping_add(self.staged).wrapping_sub(head);
+        let mut waiting = (0..count.min(self.ring.capacity()))
+            .map(|position| self.ring.at(head.wrapping_add(position)).0)
+            .map(|cqe| (cqe.address.get(), u64::from(cqe.inline_length.get())))
+            .filter(|&(_, length)| length != 0)
+            .peekable();
+        if waiting.peek().is_none() {
+            own.highest.set(0);
+        }
+        waiting.any(|(start, length)| start < end && address < start.saturating_add(length))
+    }
+
+    /// Gives the staged CQEs their place in the CQ's order.
+    #[inline]
+    pub fn take_tickets(&mut self) {
+        if self.staged != 0 {
+            let first = self.cq.tickets.issued.add(self.staged);
+            for position in 0..self.staged {
+                let (cqe, _) = self.ring.at(self.tail.wrapping_add(position));
+                cqe.ticket.set(first.wrapping_add(position));
+            }
+            self.ticketed = self.staged;
+        }
+    }
+
+    /// Publishes the first `count` CQEs, and drops the others.
+    #[inline]
+    pub fn publish(&mut self, count: u32) {
+        if count != 0 {
+            self.tail = self.tail.wrapping_add(count);
+            self.lane.tail.set(self.tail);
+            self.lane.producer.tail.set(self.tail);
+        }
+        if self.ticketed > count {
+            self.cq.tickets.abandoned.add(self.ticketed - count);
+        }
+        (self.staged, self.room, self.ticketed) = (0, 0, 0);
+    }
+
+    /// Called after publishing. Gives the CQ's handle if that raised an event.
+    #[inline]
+    pub fn notify(&self, solicited: bool) -> Option<u32> {
+        (self.cq.has_channel.get() != 0 && self.cq.notify.fire(solicited))
+            .then(|| self.lane.cq_handle.get())
+    }
+}

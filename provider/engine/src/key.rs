@@ -1,0 +1,91 @@
+//! The keys of a context's regions and windows.
+
+use ferroce_abi::sys::IBV_ACCESS_LOCAL_WRITE;
+
+use crate::arena::{Arena, KEYS, U32, U64};
+use crate::sync::Published;
+
+/// A key is an index below this, and a low byte that tells its uses apart.
+pub const COUNT: u32 = 1 << 19;
+
+/// A window's key, which is no local key.
+pub const WINDOW: u32 = 1;
+/// The memory is mapped shared, so it is the same in a child.
+pub const SHARED: u32 = 2;
+/// The device has mapped it too, and copies with no system call.
+pub const MAPPED: u32 = 4;
+
+/// The device changes one only after it has cleared `key` and revoked every turn.
+#[repr(C, align(64))]
+pub struct Key {
+    /// Zero while the entry is not valid.
+    pub key: Published,
+    pub pd: U32,
+    pub access: U32,
+    pub flags: U32,
+    /// The address space that registered the region.
+    pub space: U32,
+    /// The region's own key, which differs for a window.
+    pub region: U32,
+    /// The QP to which a type 2 window is bound, or zero.
+    pub qp_num: U32,
+    /// Set by a sender that has put a message for this region into a CQE.
+    pub had_inline: U32,
+    pub iova: U64,
+    pub length: U64,
+    pub address: U64,
+}
+
+/// Bytes that a key covers, by their address in the registrar's process.
+#[derive(Clone, Copy)]
+pub struct Span<'a> {
+    pub key: &'a Key,
+    pub address: u64,
+    pub length: u32,
+}
+
+impl Arena {
+    #[inline]
+    pub fn key_entry(&self, key: u32) -> Option<&Key> {
+        let index = Some(key >> 8).filter(|&index| index < COUNT)?;
+        self.get(KEYS + u64::from(index) * size_of::<Key>() as u64)
+    }
+
+    /// None unless the key is valid in `pd`, has all of `rights`, and covers the range.
+    #[inline]
+    pub fn translate(
+        &self,
+        key: u32,
+        pd: u32,
+        rights: u32,
+        iova: u64,
+        length: u32,
+    ) -> Option<Span<'_>> {
+        let entry = self.key_entry(key)?;
+        let valid = key != 0 && entry.key.get() == key;
+        let offset = iova.checked_sub(entry.iova.get())?;
+        let allowed = valid
+            && entry.pd.get() == pd
+            && entry.access.get() & rights == rights
+            && offset.checked_add(length.into())? <= entry.length.get();
+        allowed.then(|| Span {
+            key: entry,
+            address: entry.address.get().wrapping_add(offset),
+            length,
+        })
+    }
+
+    /// The same for an SGE, given as its two words.
+    #[inline]
+    pub fn translate_sge(
+        &self,
+        [iova, rest]: &[U64; 2],
+        pd: u32,
+        writing: bool,
+    ) -> Option<Span<'_>> {
+        let rights = if writing { IBV_ACCESS_LOCAL_WRITE } else { 0 };
+        let rest = rest.get();
+        self.translate((rest >> 32) as u32, pd, rights, iova.get(), rest as u32)
+            .filter(|span| span.key.flags.get() & WINDOW == 0)
+    }
+}

@@ -1,0 +1,121 @@
+//! The seats from which a program's threads execute requests. A seat is in shared memory so that
+//! the device can end a turn whose thread is stopped or dead.
+
+use crate::arena::{Arena, U32, U64};
+use crate::cq::Lane;
+use crate::plan::Pieces;
+use crate::qp::ReceiveQueue;
+use crate::sync::{Consumer, Turn, TurnWord};
+
+pub const SEATS: usize = 16;
+/// The most requests in a turn.
+pub const BATCH: usize = 64;
+/// The holder's number of the device's own seat.
+pub const DEVICE: u32 = Consumer::RESERVED - 1;
+
+/// The number by which a queue names a seat that holds it.
+pub fn holder(context: u32, seat: u32) -> u32 {
+    context * SEATS as u32 + seat + 1
+}
+
+/// The context and the seat of a holder.
+pub fn of_holder(holder: u32) -> (u32, usize) {
+    let number = holder.wrapping_sub(1);
+    (number / SEATS as u32, number as usize % SEATS)
+}
+
+#[repr(C)]
+pub struct Seats {
+    pub seats: [Seat; SEATS],
+    pub scratch: [Scratch; SEATS],
+}
+
+#[repr(C, align(128))]
+pub struct Seat {
+    pub turn: TurnWord,
+    /// The executor's address space, and its thread.
+    pub space: U32,
+    pub thread: U32,
+    pub journal: Journal,
+}
+
+/// What a committed turn has yet to store at its responder.
+#[repr(C)]
+pub struct Journal {
+    pub context: U32,
+    pub receives: U32,
+    pub tail: U32,
+    pub queue: U64,
+    pub consumer: U64,
+    pub lane: U64,
+}
+
+/// A journal, as it was read.
+#[derive(Clone, Copy)]
+pub struct Commit {
+    /// The responder's context.
+    pub context: u32,
+    pub receives: u32,
+    /// The lane's tail before the turn.
+    pub tail: u32,
+    pub queue: u64,
+    /// The queue's consumer word, as the turn holds it.
+    pub consumer: Consumer,
+    pub lane: u64,
+}
+
+impl Seat {
+    #[inline]
+    pub fn record(&self, commit: Commit) {
+        let journal = &self.journal;
+        self.turn.before_journal();
+        journal.context.set(commit.context);
+        journal.receives.set(commit.receives);
+        journal.tail.set(commit.tail);
+        journal.queue.set(commit.queue);
+        journal.consumer.set(commit.consumer.0);
+        journal.lane.set(commit.lane);
+    }
+
+    /// None if the committed `turn` is over.
+    pub fn recorded(&self, turn: Turn) -> Option<Commit> {
+        let journal = &self.journal;
+        let commit = Commit {
+            context: journal.context.get(),
+            receives: journal.receives.get(),
+            tail: journal.tail.get(),
+            queue: journal.queue.get(),
+            consumer: Consumer(journal.consumer.get()),
+            lane: journal.lane.get(),
+        };
+        self.turn.is_still(turn).then_some(commit)
+    }
+}
+
+impl Commit {
+    /// Makes the stores for an executor that may be stopped, dead, or making them too. Returns the
+    /// handle of the CQ, which may owe an event.
+    pub fn finish(self, responder: &Arena) -> Option<u32> {
+        let queue = responder.get::<ReceiveQueue>(self.queue)?;
+        let lane = responder.get::<Lane>(self.lane)?;
+        let receives = self.receives.min(BATCH as u32);
+        let free = self.consumer.advanced(receives, Consumer::NOBODY);
+        queue.consumer.word.replace(self.consumer, free);
+        lane.tail
+            .replace(self.tail, self.tail.wrapping_add(receives));
+        Some(lane.cq_handle.get())
+    }
+}
+
+/// The working memory of a turn.
+#[repr(C, align(128))]
+pub struct Scratch {
+    pub local: Pieces,
+    pub remote: Pieces,
+    /// How far the turn has come after each request, for a copy that ends early.
+    pub marks: [[U64; 2]; BATCH],
+    /// The routing headers of datagrams.
+    pub headers: [[U64; 5]; BATCH],
+    /// The local end of the byte that goes to or comes from the guard.
+    pub guard_byte: [U64; 1],
+}
