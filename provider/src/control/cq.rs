@@ -2,24 +2,21 @@
 
 use std::fmt;
 use std::os::fd::RawFd;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use triomphe::Arc;
 
 use super::context::{Context, EventFd};
-use super::late_flush::LateFlushes;
-use super::members::Members;
 use super::object::{Public, build};
 use super::pd::Pd;
-use super::poll::Current;
 use crate::abi::sys::*;
 use crate::driver::{CompletionRing, Driver, DriverCq, MAX_CQE};
 use crate::error::Result;
 use crate::explain::{self, Users};
 use crate::flags::check_offered;
-use crate::kernel::{CqSpec, Object};
-use crate::log::{self, Level};
-use crate::ring::{Lock, Sharing};
+use crate::kernel::{self, CqSpec, Object};
+use crate::queues::CompletionQueue;
+use crate::ring::Sharing;
 
 const KNOWN_WC_FLAGS: u32 = IBV_WC_STANDARD_FLAGS
     | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP
@@ -28,18 +25,9 @@ const KNOWN_WC_FLAGS: u32 = IBV_WC_STANDARD_FLAGS
 #[repr(C)]
 pub struct Cq<D: Driver> {
     pub public: Public<ibv_cq_ex>,
-    pub(super) driver: D::Cq,
-    /// The log is on, so polls look for overflows and stalls.
-    pub(super) is_logged: bool,
-    pub(super) late_flushes: LateFlushes<D>,
-    pub(super) ring: Lock<D::Completions>,
-    pub current: Current,
-    pub(super) wc_flags: u32,
-    pub(super) members: Members<D>,
+    pub completions: CompletionQueue<D>,
     pub(super) users: Users,
     overflow_logged: AtomicBool,
-    /// When a poll next looks for stalls, on the coarse clock.
-    pub(super) next_stall_check: AtomicU64,
     pub(super) context: Arc<Context<D>>,
     /// Held so that the parent domain cannot be freed first.
     _domain: Option<Arc<Pd<D>>>,
@@ -50,7 +38,8 @@ pub struct CqRequest<D> {
     pub vector: u32,
     pub channel: Option<RawFd>,
     pub wc_flags: u64,
-    pub flags: u32,
+    /// If the program said, which then overrides the domain's.
+    pub sharing: Option<Sharing>,
     pub domain: Option<Arc<Pd<D>>>,
     pub event_fd: EventFd,
 }
@@ -67,22 +56,18 @@ impl<D: Driver> Cq<D> {
             vector,
             channel,
             wc_flags,
-            flags,
+            sharing,
             domain,
             event_fd,
         } = request;
         check_offered(wc_flags, KNOWN_WC_FLAGS, "wc_flags")?;
-        check_offered(flags, IBV_CREATE_CQ_ATTR_SINGLE_THREADED, "flags")?;
         require!(
             domain.as_ref().is_none_or(|pd| pd.is_parent_domain()),
             EINVAL,
             "parent_domain is a plain PD"
         );
-        let sharing = match &domain {
-            _ if flags != 0 => Sharing::OneThreadAtATime,
-            Some(domain) => domain.sharing(),
-            None => Sharing::AnyThread,
-        };
+        let sharing =
+            (sharing.or(domain.as_ref().map(|pd| pd.sharing()))).unwrap_or(Sharing::ANY_THREAD);
         let entries = check_entries(entries)?;
         build(|user_handle| {
             let spec = CqSpec {
@@ -98,16 +83,9 @@ impl<D: Driver> Cq<D> {
                 (context.public(), new.handle, new.capacity as i32);
             Ok(Self {
                 public: Public::new(public),
-                driver: new.driver,
-                is_logged: log::enabled(Level::Error),
-                late_flushes: LateFlushes::new(),
-                ring: Lock::new(new.ring, sharing),
-                current: Current::default(),
-                wc_flags: wc_flags as u32,
-                members: Members::new(),
+                completions: CompletionQueue::new(new.driver, new.ring, sharing, wc_flags as u32),
                 users: Users::new(),
                 overflow_logged: false.into(),
-                next_stall_check: 0.into(),
                 context: context.clone(),
                 _domain: domain,
             })
@@ -115,23 +93,22 @@ impl<D: Driver> Cq<D> {
     }
 
     pub fn arm(&self, solicited_only: bool) -> Result<()> {
-        self.driver.arm(self.public.handle(), solicited_only)?;
-        self.late_flushes.before_sleeping();
-        Ok(())
+        self.completions.arm(self.public.handle(), solicited_only)
     }
 
     pub fn resize(&self, entries: i32) -> Result<()> {
         let entries = check_entries(entries.into())?;
-        self.ring.lock_or_parked(|ring| {
+        self.completions.with_ring(|ring| {
             let capacity = ring.resize(self.public.handle(), entries)?;
             self.public.set_capacity(capacity);
             Ok(())
         })
     }
 
-    pub(super) fn purge(&self, qp_num: u32) {
-        if !self.is_empty() {
-            self.ring.lock_or_parked(|ring| ring.purge(qp_num));
+    /// Few programs read the event that says so. A full CQ with an event waiting is as good a sign.
+    pub fn log_if_overflowed(&self) {
+        if self.completions.is_logged_and_full() && kernel::is_readable(self.public.async_fd()) {
+            self.saw_overflow();
         }
     }
 
@@ -146,7 +123,9 @@ impl<D: Driver> Cq<D> {
     }
 
     pub fn destroy(&self) -> Result<()> {
-        let hidden = self.context.unless_removed(self.driver.destroy_hidden());
+        let hidden = self
+            .context
+            .unless_removed(self.completions.driver.destroy_hidden());
         let hidden = hidden.map_err(|error| {
             error.explain(|errno| explain::destroy(Object::Cq, &self.users, errno))
         })?;
@@ -156,6 +135,21 @@ impl<D: Driver> Cq<D> {
         self.public
             .await_events([0, 1].map(|kind| own[kind].wrapping_add(hidden[kind])));
         Ok(())
+    }
+}
+
+/// Room on a CQ for one queue of one QP, until it is dropped.
+pub struct Membership<D: Driver>(pub Arc<Cq<D>>);
+
+impl<D: Driver> Membership<D> {
+    pub fn reserve(cq: Arc<Cq<D>>) -> Result<Self> {
+        cq.completions.reserve_member().map(|()| Self(cq))
+    }
+}
+
+impl<D: Driver> Drop for Membership<D> {
+    fn drop(&mut self) {
+        self.0.completions.unreserve_member();
     }
 }
 

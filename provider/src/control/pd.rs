@@ -19,16 +19,22 @@ use crate::ring::Sharing;
 #[repr(C)]
 pub struct Td {
     public: Public<ibv_td>,
+    sharing: Sharing,
 }
 
 impl Td {
-    pub fn alloc<D: Driver>(context: &Context<D>, comp_mask: u32) -> Result<Arc<Self>> {
+    pub fn alloc<D: Driver>(
+        context: &Context<D>,
+        comp_mask: u32,
+        sharing: Sharing,
+    ) -> Result<Arc<Self>> {
         check_known(comp_mask, 0, "comp_mask")?;
         build(|_| {
             Ok(Self {
                 public: Public::new(ibv_td {
                     context: context.public(),
                 }),
+                sharing,
             })
         })
     }
@@ -139,11 +145,9 @@ impl<D: Driver> Pd<D> {
 
     /// How the queues made in this domain are locked.
     pub fn sharing(&self) -> Sharing {
-        if self.td.is_some() {
-            Sharing::OneThreadAtATime
-        } else {
-            Sharing::AnyThread
-        }
+        self.td
+            .as_ref()
+            .map_or(Sharing::ANY_THREAD, |td| td.sharing)
     }
 }
 

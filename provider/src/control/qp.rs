@@ -6,10 +6,8 @@ use std::sync::Mutex;
 use triomphe::Arc;
 
 use super::context::EventFd;
-use super::cq::Cq;
+use super::cq::{Cq, Membership};
 use super::last_wqe::LastWqe;
-use super::late_flush::FlushState;
-use super::members::{Membership, Side};
 use super::object::{Public, build};
 use super::pd::Pd;
 use super::qp_attr;
@@ -21,7 +19,7 @@ use crate::driver::{Attached, Driver, DriverQp};
 use crate::error::{Errno, Error, Result};
 use crate::explain::{self, History, NO_USERS, Use, User, names};
 use crate::kernel::{Object, QpSpec};
-use crate::queues::{ReceiveQueue, SendQueue, Sender};
+use crate::queues::{FlushState, Member, ReceiveQueue, SendQueue, Sender, Side};
 use crate::request::Limits;
 use crate::ring::locked;
 
@@ -110,8 +108,8 @@ impl<D: Driver> Qp<D> {
         let qp = build(|user_handle| {
             let [Membership(send_cq), Membership(recv_cq)] = &cqs;
             let attached = Attached {
-                send_cq: &send_cq.driver,
-                recv_cq: &recv_cq.driver,
+                send_cq: &send_cq.completions.driver,
+                recv_cq: &recv_cq.completions.driver,
                 srq: srq.as_ref().map(|srq| &srq.driver),
                 regions: &context.regions,
             };
@@ -179,7 +177,9 @@ impl<D: Driver> Qp<D> {
                 srq,
             })
         })?;
-        Self::join_cqs(&qp);
+        for Membership(cq) in &qp.cqs {
+            cq.completions.members.insert(qp.qp_num, qp.clone());
+        }
         Ok(qp)
     }
 
@@ -295,9 +295,12 @@ impl<D: Driver> Qp<D> {
         .map_err(|error| error.explain(explain::detach_multicast))
     }
 
-    /// An asynchronous event said that the QP has failed.
-    pub fn saw_fatal_event(&self) {
-        self.saw_failure();
+    fn purge_cqs(&self) {
+        let [Membership(send_cq), Membership(recv_cq)] = &self.cqs;
+        send_cq.completions.purge(self.qp_num);
+        if !Arc::ptr_eq(send_cq, recv_cq) {
+            recv_cq.completions.purge(self.qp_num);
+        }
     }
 
     pub fn destroy(&self) -> Result<()> {
@@ -307,7 +310,11 @@ impl<D: Driver> Qp<D> {
         drop(destroyed);
         // Before the wait, which may be long: the kernel can give this number to another QP.
         self.purge_cqs();
-        self.leave_cqs();
+        for side in [Side::Send, Side::Receive] {
+            let cq = &self.cq(side).completions;
+            cq.late_flushes.remove(self, side);
+            cq.members.remove(self.qp_num, self);
+        }
         self.public.await_events(events);
         Ok(())
     }

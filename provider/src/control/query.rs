@@ -2,17 +2,14 @@
 
 use std::io::Write;
 
-use nix::time::ClockId;
-
 use super::context::Context;
 use crate::abi::sys::*;
 use crate::driver::{Driver, MAX_CQE};
 use crate::error::Result;
 use crate::explain;
 use crate::flags::check_known;
+use crate::queues::DEVICE_CLOCK;
 
-/// The device's clock: nanoseconds that are never stepped.
-pub const DEVICE_CLOCK: ClockId = ClockId::CLOCK_MONOTONIC;
 const DEVICE_CLOCK_KHZ: u64 = 1_000_000;
 
 /// Copies the fields that two structures name alike, converting between integer types.

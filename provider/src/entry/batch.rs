@@ -9,11 +9,10 @@ use super::given;
 use crate::abi::libibverbs::{self, QP_IS_EXTENDED, QP_WR_ATOMIC_WRITE, QP_WR_FLUSH};
 use crate::abi::sys::*;
 use crate::abi::verbs::{Sge, WR_ATOMIC_WRITE, WR_FLUSH};
-use crate::control::members::Side;
 use crate::control::qp::Qp;
 use crate::driver::Driver;
 use crate::error::Result;
-use crate::queues::{Draft, Sender};
+use crate::queues::{Draft, Sender, Side};
 use crate::request::{Operands, Request, check_count};
 
 /// Every call is filled in, whichever operations the program named, so that none is a null jump.

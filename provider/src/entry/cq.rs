@@ -11,6 +11,7 @@ use crate::control::cq::{Cq, CqRequest};
 use crate::driver::Driver;
 use crate::error::Result;
 use crate::flags::check_offered;
+use crate::ring::Sharing;
 
 fn request<D: Driver>(
     context: &ContextArg<D>,
@@ -24,7 +25,7 @@ fn request<D: Driver>(
         vector,
         channel,
         wc_flags: 0,
-        flags: 0,
+        sharing: None,
         domain: None,
         event_fd,
     })
@@ -54,7 +55,11 @@ pub extern "C" fn create_cq_ex<D: Driver>(
         let mut request = request(&context, attr.cqe.into(), attr.channel(), attr.comp_vector)?;
         request.wc_flags = attr.wc_flags;
         if attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS != 0 {
-            request.flags = attr.flags;
+            check_offered(attr.flags, IBV_CREATE_CQ_ATTR_SINGLE_THREADED, "flags")?;
+            // SAFETY: the only flag there is makes that promise.
+            #[allow(unsafe_code)]
+            let promised = || unsafe { Sharing::one_thread_at_a_time() };
+            request.sharing = (attr.flags != 0).then(promised);
         }
         if attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD != 0 {
             request.domain = Some(attr.parent_domain().object(&context, "parent_domain")?);

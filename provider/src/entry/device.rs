@@ -73,7 +73,7 @@ pub extern "C" fn async_event<D: Driver>(
         **context, event.event_type
     );
     if let Some(qp) = event.failed_qp::<D>() {
-        qp.saw_fatal_event();
+        qp.saw_failure();
     }
     if let Some(cq) = event.overflowed_cq::<D>() {
         cq.saw_overflow();

@@ -9,6 +9,7 @@ use super::{created, destroyed, given};
 use crate::abi::sys::{ibv_parent_domain_init_attr, ibv_td_init_attr};
 use crate::control::pd::{Pd, Td};
 use crate::driver::Driver;
+use crate::ring::Sharing;
 
 pub extern "C" fn alloc_pd<D: Driver>(context: ContextArg<D>) -> Option<OffsetArc<Pd<D>>> {
     created("ibv_alloc_pd", &**context, Pd::alloc(&context))
@@ -33,7 +34,11 @@ pub extern "C" fn alloc_td<D: Driver>(
     context: ContextArg<D>,
     attr: Option<&ibv_td_init_attr>,
 ) -> Option<OffsetArc<Td>> {
-    let result = given(attr, "init_attr").and_then(|attr| Td::alloc(&context, attr.comp_mask));
+    // SAFETY: that promise is what a thread domain stands for.
+    #[allow(unsafe_code)]
+    let sharing = unsafe { Sharing::one_thread_at_a_time() };
+    let result =
+        given(attr, "init_attr").and_then(|attr| Td::alloc(&context, attr.comp_mask, sharing));
     created("ibv_alloc_td", &**context, result)
 }
 

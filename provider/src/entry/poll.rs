@@ -12,12 +12,13 @@ use crate::control::cq::Cq;
 use crate::driver::Driver;
 use crate::error::Result;
 use crate::flags::check_known;
+use crate::queues::Polled;
 
 type Output = ListArg<MaybeUninit<Completion>>;
 
 #[allow(unsafe_code)]
 pub unsafe extern "C" fn poll_cq<D: Driver>(cq: &Cq<D>, limit: c_int, out: Output) -> c_int {
-    match cq.is_idle() {
+    match cq.completions.is_idle() {
         true => 0,
         // SAFETY: the arguments are passed on together.
         false => unsafe { poll_busy_cq(cq, limit, out) },
@@ -33,7 +34,8 @@ unsafe extern "C" fn poll_busy_cq<D: Driver>(cq: &Cq<D>, limit: c_int, mut out: 
         // SAFETY: the limit came with the array.
         _ => given(unsafe { out.get_mut(limit as usize) }, "wc"),
     };
-    match places.and_then(|places| cq.poll(places)) {
+    cq.log_if_overflowed();
+    match places.and_then(|places| cq.completions.poll(places)) {
         Ok(count) => count as c_int,
         Err(error) => -error.report("ibv_poll_cq", cq),
     }
@@ -41,7 +43,7 @@ unsafe extern "C" fn poll_busy_cq<D: Driver>(cq: &Cq<D>, limit: c_int, mut out: 
 
 extern "C" fn start_poll<D: Driver>(cq: &Cq<D>, attr: Option<&ibv_poll_cq_attr>) -> c_int {
     let comp_mask = attr.map_or(0, |attr| attr.comp_mask);
-    match comp_mask == 0 && cq.is_idle() {
+    match comp_mask == 0 && cq.completions.is_idle() {
         true => libc::ENOENT,
         false => start_busy_poll(cq, comp_mask),
     }
@@ -50,22 +52,26 @@ extern "C" fn start_poll<D: Driver>(cq: &Cq<D>, attr: Option<&ibv_poll_cq_attr>)
 /// As for `poll_busy_cq`.
 #[inline(never)]
 extern "C" fn start_busy_poll<D: Driver>(cq: &Cq<D>, comp_mask: u32) -> c_int {
-    let started = check_known(comp_mask, 0, "comp_mask").and_then(|()| cq.start_poll());
+    cq.log_if_overflowed();
+    let started = check_known(comp_mask, 0, "comp_mask").and_then(|()| cq.completions.start_poll());
     found("ibv_start_poll", cq, started)
 }
 
 extern "C" fn next_poll<D: Driver>(cq: &Cq<D>) -> c_int {
-    found("ibv_next_poll", cq, cq.next_poll())
+    found("ibv_next_poll", cq, cq.completions.next_poll())
 }
 
 extern "C" fn end_poll<D: Driver>(cq: &Cq<D>) {
-    cq.end_poll();
+    cq.completions.end_poll();
 }
 
-fn found<D: Driver>(verb: &str, cq: &Cq<D>, result: Result<bool>) -> c_int {
+fn found<D: Driver>(verb: &str, cq: &Cq<D>, result: Result<Option<Polled>>) -> c_int {
     match result {
-        Ok(true) => 0,
-        Ok(false) => libc::ENOENT,
+        Ok(Some(Polled { wr_id, status })) => {
+            cq.public.set_current(wr_id, status);
+            0
+        }
+        Ok(None) => libc::ENOENT,
         Err(error) => error.report(verb, cq),
     }
 }
@@ -90,7 +96,7 @@ pub fn extended_calls<D: Driver>() -> ibv_cq_ex {
     macro_rules! readers {
         ($type:ty; $($slot:ident: $field:ident),*) => {$({
             extern "C" fn read<D: Driver>(cq: &Cq<D>) -> $type {
-                cq.current.$field.load(Relaxed)
+                cq.completions.current.$field.load(Relaxed)
             }
             set!($slot = read::<D>);
         })*};

@@ -7,14 +7,13 @@ use std::mem::MaybeUninit;
 use super::foreign::{FromC, Pointer, RecvWr, SendWr, binding};
 use super::status;
 use crate::abi::sys::*;
-use crate::control::members::Side;
 use crate::control::mw::{Mw, next_rkey};
 use crate::control::qp::Qp;
 use crate::control::srq::Srq;
 use crate::driver::Driver;
 use crate::error::{Error, Result};
 use crate::explain;
-use crate::queues::{Sender, WorkRequest};
+use crate::queues::{Sender, Side, WorkRequest};
 use crate::request::Request;
 
 /// As on hardware, it may be null, and so may the list.

@@ -1,10 +1,17 @@
-//! The data path: what posting does, for every driver. A QP or an SRQ owns these queues, and they
-//! know nothing of it.
+//! The data path: what posting and polling do, for every driver. A QP, an SRQ or a CQ owns these
+//! queues, and they know nothing of it.
 
 mod batch;
+mod current;
+mod late_flush;
+mod members;
+mod poll;
 mod receive;
 mod send;
 
+pub use self::current::DEVICE_CLOCK;
+pub use self::members::{FlushState, Member, Members, Side};
+pub use self::poll::{CompletionQueue, Polled};
 pub use self::receive::ReceiveQueue;
 pub use self::send::{Draft, SendQueue, Sender};
 use crate::abi::verbs::Sge;

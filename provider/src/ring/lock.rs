@@ -3,24 +3,39 @@
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
+use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use super::owner::Owner;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sharing {
-    AnyThread,
-    /// The program promised, by a thread domain or a flag, to make one call at a time.
-    OneThreadAtATime,
+/// Which threads may call on a queue at once.
+#[derive(Clone, Copy)]
+pub struct Sharing {
+    one_at_a_time: bool,
+}
+
+impl Sharing {
+    pub const ANY_THREAD: Self = Self {
+        one_at_a_time: false,
+    };
+
+    /// # Safety
+    ///
+    /// The program has promised to make one call at a time on each queue that is given this.
+    pub unsafe fn one_thread_at_a_time() -> Self {
+        Self {
+            one_at_a_time: true,
+        }
+    }
 }
 
 pub struct Lock<T> {
     owner: Owner,
     /// Not zero while no other thread can want the lock.
     alone: &'static AtomicU8,
-    /// Zero under a promise: every thread then counts as the same one, so a batch may move.
+    /// Zero if the program makes one call at a time: every thread then counts as the same one, so a batch may move.
     thread_mask: usize,
     value: UnsafeCell<T>,
 }
@@ -28,14 +43,15 @@ pub struct Lock<T> {
 // SAFETY: the owner word, or else the program's promise, lets one thread at a time at the value.
 unsafe impl<T: Send> Sync for Lock<T> {}
 
-pub struct Guard<'a, T>(&'a Lock<T>);
+/// It stays with its thread, whose token parks it.
+pub struct Guard<'a, T>(&'a Lock<T>, PhantomData<*mut T>);
 
 impl<T> Lock<T> {
     pub fn new(value: T, sharing: Sharing) -> Self {
         static PROMISED: AtomicU8 = AtomicU8::new(1);
-        let (alone, thread_mask) = match sharing {
-            Sharing::AnyThread => (process_has_one_thread(), usize::MAX),
-            Sharing::OneThreadAtATime => (&PROMISED, 0),
+        let (alone, thread_mask) = match sharing.one_at_a_time {
+            false => (process_has_one_thread(), usize::MAX),
+            true => (&PROMISED, 0),
         };
         Self {
             owner: Owner::new(),
@@ -54,7 +70,7 @@ impl<T> Lock<T> {
             0 => self.owner.try_acquire(),
             _ => self.owner.try_acquire_alone(),
         };
-        acquired.then(|| Guard(self))
+        acquired.then(|| Guard(self, PhantomData))
     }
 
     /// For a lock that is never parked.
@@ -70,7 +86,7 @@ impl<T> Lock<T> {
 
     fn wait(&self) -> Guard<'_, T> {
         self.owner.acquire();
-        Guard(self)
+        Guard(self, PhantomData)
     }
 
     /// Runs `work` if this thread parked the lock, which is parked again afterwards.
@@ -82,10 +98,13 @@ impl<T> Lock<T> {
         Some(result)
     }
 
-    /// Takes back the guard that this thread parked.
+    /// Takes back the guard that this thread parked. That unparks the lock, so no second guard
+    /// can be had.
     #[inline]
     pub fn resume(&self) -> Option<Guard<'_, T>> {
-        self.owner.unpark(self.token()).then(|| Guard(self))
+        self.owner
+            .unpark(self.token())
+            .then(|| Guard(self, PhantomData))
     }
 
     /// Runs `work` under the lock, even if this thread has parked it, and leaves it as it was.
