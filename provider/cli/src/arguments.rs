@@ -1,6 +1,6 @@
 //! The command line, from which the help, the man pages and the completions are all made.
 
-use crate::{doctor, run, rxe_cfg, sandbox, saved, system::device::Driver};
+use crate::{doctor, environment::Choice, run, rxe_cfg, sandbox, saved, system::device::Driver};
 use anyhow::Result;
 use clap::CommandFactory;
 use std::{
@@ -8,18 +8,18 @@ use std::{
     path::{Path, PathBuf},
 };
 
-/// Set up, check and sandbox Soft-RoCE (rxe) and SoftiWARP (siw) devices
+/// Run programs on software RDMA, and set up Soft-RoCE (rxe) and SoftiWARP (siw) devices
 #[derive(clap::Parser)]
 #[command(
     name = "ferroce",
     version,
     args_conflicts_with_subcommands = true,
     after_help = "Examples:
+  ferroce run -- ibv_devinfo       use RDMA on any machine, with no set-up
   sudo ferroce add eth0            make rxe0, now and after every reboot
   ferroce                          show devices, providers and GID indices
   ferroce doctor                   find what is wrong, and how to mend it
-  ferroce run -- ibv_devinfo       try the provider with nothing installed
-  ferroce sandbox -- make test     use RDMA where the kernel has none"
+  ferroce sandbox -- make test     use a real rxe kernel in a throw-away guest"
 )]
 pub struct Arguments {
     /// Print the status as JSON
@@ -110,11 +110,26 @@ The exit status is 1 if there is a problem. Warnings leave it 0.")]
         #[arg(long, hide = true)]
         by_package: bool,
     },
-    /// Run one program on ferroce, with nothing installed
-    #[command(
-        after_help = "Examples:\n  ferroce run -- ibv_devinfo\n  ferroce run --direct -- ib_write_bw"
-    )]
-    Run(run::Program),
+    /// Run a program on the kernel's devices, or on the direct device if there are none
+    #[command(after_help = "Examples:
+  ferroce run -- ibv_devinfo
+  ferroce run -- rping -s &  ferroce run -- rping -c -a 127.0.0.1 -C 3 -v
+  ferroce run --private -- make test
+
+The direct device needs no kernel module and no root, and reaches this host only.
+The exit status is the program's, or 125 if ferroce itself fails.")]
+    Run(run::Options),
+    /// Print the variables that do for a shell what `run` does for a program
+    #[command(after_help = "Examples:
+  eval \"$(ferroce env)\"
+  ferroce env --private --plain >> \"$GITHUB_ENV\"")]
+    Env {
+        #[command(flatten)]
+        choice: Choice,
+        /// Print lines of NAME=VALUE, with no quoting
+        #[arg(long)]
+        plain: bool,
+    },
     /// Run a program of this file system in a throw-away guest that has a ready device
     #[command(after_help = "Examples:
   ferroce sandbox -- ibv_devinfo
@@ -135,6 +150,8 @@ The exit status is the program's, or 125 if the sandbox itself fails.")]
 pub enum Internal {
     #[command(hide = true)]
     SandboxAgent,
+    #[command(hide = true)]
+    DirectDevice,
     #[command(hide = true)]
     DeleteDevice { index: u32 },
     #[command(hide = true)]

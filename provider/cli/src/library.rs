@@ -1,23 +1,22 @@
 //! Finding libferroce.so, and the names under which libibverbs loads it.
 
-use crate::system::write_atomically;
+use crate::{cache, system::write_atomically};
 use anyhow::{Context, Result, ensure};
+use ferroce_abi::libibverbs::provider_link_names;
 use std::{
     env::{self, consts::ARCH},
-    ffi::OsString,
-    fs,
-    hash::{DefaultHasher, Hash, Hasher},
-    io,
-    os::unix::fs::{DirBuilderExt, MetadataExt, symlink},
+    fs, io,
+    os::unix::fs::symlink,
     path::{Path, PathBuf},
 };
 
 const FILE: &str = "libferroce.so";
 /// libibverbs appends `-rdmavN.so` to a driver's name, where N is its private ABI.
-const PRIVATE_ABIS: [u32; 5] = [34, 57, 59, 64, 65];
+pub const DRIVER: &str = "libferroce";
+pub const PRELOAD: &str = "libferroce_preload.so";
 const PROVIDER_FOLDER: &str = "libibverbs";
 
-#[derive(serde::Deserialize, serde::Serialize)]
+#[derive(Hash, serde::Deserialize, serde::Serialize)]
 pub struct Library(PathBuf);
 
 impl Library {
@@ -61,14 +60,21 @@ impl Library {
         self.0.parent().unwrap_or(Path::new("/"))
     }
 
-    /// Whether libibverbs can load it from where it lies. Its lists end a name at these characters.
+    /// The library that leads programs to the direct device.
+    pub fn preload(&self) -> Result<PathBuf> {
+        let preload = self.folder().join(PRELOAD);
+        ensure!(
+            preload.is_file(),
+            "cannot find {}; it belongs beside {FILE}",
+            preload.display()
+        );
+        Ok(preload)
+    }
+
+    /// Whether libibverbs can load it from where it lies.
     fn loadable_in_place(&self) -> bool {
         let ours = |link: PathBuf| link.canonicalize().is_ok_and(|target| target == self.0);
-        links(self.folder()).all(ours)
-            && !self
-                .folder()
-                .to_string_lossy()
-                .contains([':', ';', ' ', '\t', '\n'])
+        links(self.folder()).all(ours) && cache::is_listable(self.folder())
     }
 
     /// Makes the links in `folder`, and returns the driver name that leads to them.
@@ -87,11 +93,8 @@ impl Library {
         if self.loadable_in_place() {
             return Ok(driver_name(self.folder()));
         }
-        let mut path_hash = DefaultHasher::new();
-        self.0.hash(&mut path_hash);
-        let folder = cache_folder()?.join(format!("links/{:x}", path_hash.finish()));
-        fs::create_dir_all(&folder)?;
-        self.link_from(&folder)
+        let folder = cache::loadable("links", self, |folder| self.link_from(folder).map(drop))?;
+        Ok(driver_name(&folder))
     }
 
     /// A driver name for every user's programs. A library in a build tree is copied first:
@@ -108,64 +111,9 @@ impl Library {
 }
 
 fn links(folder: &Path) -> impl Iterator<Item = PathBuf> {
-    PRIVATE_ABIS
-        .iter()
-        .map(move |abi| folder.join(format!("libferroce-rdmav{abi}.so")))
+    provider_link_names().map(move |name| folder.join(name))
 }
 
 pub fn driver_name(folder: &Path) -> PathBuf {
-    folder.join("libferroce")
-}
-
-/// The variables that put one program on ferroce, ahead of the drivers already named.
-pub fn environment(driver: &Path, direct: bool) -> Vec<(OsString, OsString)> {
-    let mut drivers = driver.as_os_str().to_owned();
-    let named = ["RDMAV_DRIVERS", "IBV_DRIVERS"]
-        .into_iter()
-        .find_map(env::var_os);
-    if let Some(others) = named.filter(|others| !others.is_empty()) {
-        drivers.push(":");
-        drivers.push(others);
-    }
-    let mut variables = vec![("RDMAV_DRIVERS".into(), drivers)];
-    variables.extend(direct.then(|| ("FERROCE_DIRECT".into(), "1".into())));
-    variables
-}
-
-/// This user's folder for what ferroce can make or fetch again.
-pub fn cache_folder() -> Result<PathBuf> {
-    let user = nix::unistd::geteuid().as_raw();
-    let variable = |name| {
-        env::var_os(name)
-            .filter(|value| !value.is_empty())
-            .map(PathBuf::from)
-    };
-    let owned = |folder: &Path| fs::metadata(folder).is_ok_and(|found| found.uid() == user);
-    let folder = variable("FERROCE_CACHE")
-        .or_else(|| Some(variable("XDG_CACHE_HOME")?.join("ferroce")))
-        .or_else(|| {
-            Some(
-                variable("HOME")
-                    .filter(|home| owned(home))?
-                    .join(".cache/ferroce"),
-            )
-        })
-        .unwrap_or_else(|| env::temp_dir().join(format!("ferroce-{user}")));
-    let made = fs::DirBuilder::new()
-        .recursive(true)
-        .mode(0o755)
-        .create(&folder);
-    made.with_context(|| {
-        format!(
-            "cannot make {}; set FERROCE_CACHE to a folder of yours",
-            folder.display()
-        )
-    })?;
-    // Code is loaded from here, so it must not be a folder that somebody else laid out.
-    ensure!(
-        owned(&folder) && (!folder.is_symlink() || fs::symlink_metadata(&folder)?.uid() == user),
-        "{} belongs to another user; set FERROCE_CACHE to a folder of yours",
-        folder.display()
-    );
-    Ok(folder.canonicalize()?)
+    folder.join(DRIVER)
 }

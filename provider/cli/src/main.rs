@@ -4,8 +4,11 @@
 mod output;
 
 mod arguments;
+mod cache;
+mod direct;
 mod doctor;
 mod enable;
+mod environment;
 mod libfabric;
 mod library;
 mod manage;
@@ -21,6 +24,7 @@ mod verbs;
 use anyhow::Result;
 use arguments::{Action, Arguments, Internal};
 use clap::Parser;
+use environment::Environment;
 use manage::Start;
 use nix::sys::signal::{SigHandler, Signal, signal};
 use saved::SavedList;
@@ -31,7 +35,8 @@ fn main() -> ExitCode {
     let called_as = env::args_os().next().unwrap_or_default();
     if Path::new(&called_as).ends_with("rxe_cfg") {
         end_quietly_on_closed_output();
-        return exit_code(rxe_cfg::run(&rxe_cfg::Arguments::parse()).map(|()| 0), 1);
+        let run = |()| rxe_cfg::run(&rxe_cfg::Arguments::parse());
+        return exit_code(environment::leave_preload().and_then(run).map(|()| 0), 1);
     }
     let Arguments { json, action } = Arguments::parse();
     let action = action.unwrap_or(Action::Status { json });
@@ -60,6 +65,9 @@ fn exit_code(outcome: Result<u8>, failed: u8) -> ExitCode {
 }
 
 fn perform(action: Action) -> Result<u8> {
+    if !matches!(action, Action::Internal(_)) {
+        environment::leave_preload()?;
+    }
     match action {
         Action::Status { json } => status::show(json)?,
         Action::Add {
@@ -94,7 +102,8 @@ fn perform(action: Action) -> Result<u8> {
             by_package,
         } => enable::enable(config_dir.as_deref(), by_package)?,
         Action::Disable { by_package } => enable::disable(by_package)?,
-        Action::Run(program) => return run::run(&program),
+        Action::Run(options) => return run::run(&options),
+        Action::Env { choice, plain } => Environment::prepare(&choice)?.print(plain)?,
         Action::Sandbox(options) => return sandbox::run(&options),
         Action::Completions { shell } => arguments::print_completions(shell),
         Action::Internal(action) => return perform_internal(action),
@@ -105,6 +114,7 @@ fn perform(action: Action) -> Result<u8> {
 fn perform_internal(action: Internal) -> Result<u8> {
     match action {
         Internal::SandboxAgent => return sandbox::agent::main(),
+        Internal::DirectDevice => return direct::process::main(),
         Internal::DeleteDevice { index } => return Ok(manage::delete_in_child(index)),
         Internal::Probe { device } => {
             println!("{}", serde_json::to_string(&probe::open_here(&device))?)

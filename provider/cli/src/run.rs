@@ -1,6 +1,6 @@
 //! `ferroce run`: one program on ferroce, with nothing installed.
 
-use crate::library::{self, Library};
+use crate::environment::{Choice, Environment};
 use anyhow::Result;
 use std::{
     ffi::{OsStr, OsString},
@@ -11,21 +11,28 @@ use std::{
 
 #[derive(clap::Args)]
 pub struct Program {
-    /// Carry traffic between processes of this host around the kernel (sets FERROCE_DIRECT=1)
-    #[arg(long)]
-    pub direct: bool,
     /// The program and its arguments
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
     pub command: Vec<OsString>,
 }
 
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    pub choice: Choice,
+    #[command(flatten)]
+    pub program: Program,
+}
+
+pub fn run(options: &Options) -> Result<u8> {
+    exec(&options.program, &Environment::prepare(&options.choice)?)
+}
+
 /// Becomes the program, so it returns only if that cannot start.
-pub fn run(program: &Program) -> Result<u8> {
-    let driver = Library::find()?.driver_for_user()?;
-    let error = Command::new(&program.command[0])
-        .args(&program.command[1..])
-        .envs(library::environment(&driver, program.direct))
-        .exec();
+pub fn exec(program: &Program, environment: &Environment) -> Result<u8> {
+    let mut command = Command::new(&program.command[0]);
+    environment.apply(command.args(&program.command[1..]));
+    let error = command.exec();
     let (message, status) = failed_start(&program.command[0], &error);
     eprint!("{message}");
     Ok(status)

@@ -2,7 +2,7 @@
 
 use super::channel::{self, Frame, Job};
 use crate::{
-    manage, run,
+    direct, manage, run,
     system::{attribute, entries, interface, module, rtnetlink, wait_for},
 };
 use anyhow::{Context, Result};
@@ -102,6 +102,14 @@ fn serve(host: &Host, port: File) -> Result<u8> {
         let interface = add_interface(&format!("eth{position}"), address)?;
         manage::create_usable(&format!("{driver}0"), driver, &interface)?;
     }
+    if let Some(library) = &job.library {
+        let folder = Path::new(channel::LINK_FOLDER);
+        fs::create_dir_all(folder)?;
+        match job.direct {
+            true => direct::folder::lay_out(folder, library)?,
+            false => drop(library.link_from(folder)?),
+        }
+    }
     resolve_host_name_to(ADDRESSES[0]).context("cannot replace /etc/hosts")?;
     setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY)?;
     host.send(Frame::Started, &[]);
@@ -159,10 +167,6 @@ fn prepare_files(job: &Job) -> Result<()> {
             )
             .with_context(|| format!("cannot mount {}", share.path.display()))?;
         }
-    }
-    if let Some(library) = &job.library {
-        fs::create_dir_all(channel::LINK_FOLDER)?;
-        library.link_from(Path::new(channel::LINK_FOLDER))?;
     }
     // libibverbs warns when this is missing, as it is without ibverbs-providers.
     let _ = fs::create_dir("/etc/libibverbs.d");

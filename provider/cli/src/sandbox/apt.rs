@@ -1,10 +1,7 @@
 //! Fetching packages through the machine's own apt configuration.
 
 use super::children::{command, finish, scratch_folder};
-use crate::{
-    library::cache_folder,
-    system::{distribution::Distribution, entries, file_name},
-};
+use crate::system::{distribution::Distribution, entries, file_name};
 use anyhow::{Context, Result, ensure};
 use std::{
     collections::HashSet,
@@ -28,7 +25,7 @@ impl Apt {
             "the sandbox can fetch packages on Debian and Ubuntu only"
         );
         Ok(Self {
-            scratch: scratch_folder(&cache_folder()?)?,
+            scratch: scratch_folder(&crate::cache::folder()?)?,
             own_lists: false,
             unpacked: HashSet::new(),
         })

@@ -1,7 +1,6 @@
 //! The user's cache of what the sandbox has fetched or built.
 
 use super::children::scratch_folder;
-use crate::library::cache_folder;
 use anyhow::Result;
 use std::{
     fs::{self, File},
@@ -10,7 +9,7 @@ use std::{
 
 /// The cache entry `name`, which `make` fills on first use. It is whole or absent.
 pub fn cached(name: &str, make: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
-    let cache = cache_folder()?;
+    let cache = crate::cache::folder()?;
     let entry = cache.join(name);
     if entry.exists() {
         return Ok(entry);

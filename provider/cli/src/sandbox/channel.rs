@@ -28,6 +28,8 @@ pub struct Job {
     pub other_groups: Vec<u32>,
     pub drivers: Vec<Driver>,
     pub library: Option<Library>,
+    /// Whether the program gets the direct device.
+    pub direct: bool,
     /// The 9p tag of each is its position.
     pub shares: Vec<Share>,
 }

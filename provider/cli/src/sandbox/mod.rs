@@ -15,6 +15,8 @@ mod siw;
 mod tools;
 
 use crate::{
+    direct,
+    environment::Environment,
     library::{self, Library},
     run::Program,
     system::device::Driver,
@@ -45,6 +47,9 @@ pub struct Options {
     /// Run as the guest's root instead of as yourself
     #[arg(long)]
     root: bool,
+    /// Give the program the direct device, beside the kernel's
+    #[arg(long)]
+    direct: bool,
     /// Leave the choice of provider to the machine's own configuration
     #[arg(long, conflicts_with = "direct")]
     system_provider: bool,
@@ -121,9 +126,17 @@ fn describe_job(
     {
         *value = channel::HOST_NAME.into();
     }
+    let direct = options.direct || direct::is_selected();
     if library.is_some() {
-        let driver = library::driver_name(Path::new(channel::LINK_FOLDER));
-        environment.extend(library::environment(&driver, options.program.direct));
+        let links = Path::new(channel::LINK_FOLDER);
+        let Environment(changes) = match direct {
+            true => Environment::direct(links, false),
+            false => Environment::kernel(&library::driver_name(links)),
+        };
+        for (name, value) in changes {
+            environment.retain(|(old, _)| *old != name);
+            environment.extend(value.map(|value| (name, value)));
+        }
     }
     let (user, group) = if options.root {
         (0, 0)
@@ -142,6 +155,7 @@ fn describe_job(
             .collect(),
         drivers,
         library,
+        direct,
         shares,
     })
 }

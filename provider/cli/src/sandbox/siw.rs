@@ -7,10 +7,7 @@ use super::{
     kernel::Kernel,
     tools,
 };
-use crate::{
-    library::cache_folder,
-    system::{distribution::Package, entries, file_name, module},
-};
+use crate::system::{distribution::Package, entries, file_name, module};
 use anyhow::{Context, Result};
 use nix::kmod::{ModuleInitFlags, finit_module};
 use std::{
@@ -41,7 +38,7 @@ fn build(release: &str, module_file: &Path) -> Result<()> {
     eprintln!(
         "ferroce: Linux {release} has no siw module; building it from the kernel's source (once)"
     );
-    let scratch = scratch_folder(&cache_folder()?)?;
+    let scratch = scratch_folder(&crate::cache::folder()?)?;
     let version = apt.unpack(
         &format!("linux-headers-{release}"),
         &["linux-headers-", "linux-kbuild-"],

@@ -1,7 +1,7 @@
 //! The kernel's software RDMA devices.
 
 use super::{
-    attribute,
+    attribute, entries, file_name,
     gid::{self, Gid},
     interface::{self, Interface},
     netlink::Reply,
@@ -94,6 +94,13 @@ pub fn list() -> Result<Vec<Device>> {
         })
     };
     Ok(all.iter().filter_map(describe).collect())
+}
+
+/// Whether the kernel has a device for programs, hardware included. A container may see one in
+/// `/sys` and lack its node.
+pub fn any_can_be_opened() -> bool {
+    let has_node = |class: &PathBuf| Path::new("/dev/infiniband").join(file_name(class)).exists();
+    entries("/sys/class/infiniband_verbs").iter().any(has_node)
 }
 
 pub fn find(name: &str) -> Result<Device> {

@@ -1,0 +1,40 @@
+//! The folder that programs are led to: links to our files, and the stand-ins for the kernel's.
+
+use super::sysfs;
+use crate::{
+    cache,
+    library::{Library, PRELOAD},
+};
+use anyhow::{Context, Result};
+use ferroce_wire::launch::COMMAND;
+use std::{
+    env, fs,
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+};
+
+/// This user's folder. Runs that would lay out the same one share it.
+pub fn for_user(library: &Library) -> Result<PathBuf> {
+    let (command, files) = (env::current_exe()?, sysfs::files(&super::name()));
+    cache::loadable("direct", (&command, library, &files), |folder| {
+        fill(folder, library, &files)
+    })
+}
+
+/// Lays one out in a folder that exists.
+pub fn lay_out(folder: &Path, library: &Library) -> Result<()> {
+    fill(folder, library, &sysfs::files(&super::name()))
+}
+
+fn fill(folder: &Path, library: &Library, files: &[(String, String)]) -> Result<()> {
+    library.link_from(folder)?;
+    symlink(library.preload()?, folder.join(PRELOAD))?;
+    symlink(env::current_exe()?, folder.join(COMMAND))?;
+    for (name, line) in files {
+        let path = folder.join(name);
+        fs::create_dir_all(path.parent().unwrap_or(folder))
+            .and_then(|()| fs::write(&path, format!("{line}\n")))
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    Ok(())
+}
