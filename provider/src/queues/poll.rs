@@ -13,7 +13,7 @@ use crate::driver::{CompletionRing, Driver, DriverCq};
 use crate::error::Result;
 use crate::kernel;
 use crate::log::{self, Level};
-use crate::ring::{Filling, Lock, Sharing};
+use crate::ring::{Lock, OutputArray, Sharing};
 
 const NANOSECONDS_BETWEEN_STALL_CHECKS: u64 = 100_000_000;
 
@@ -55,7 +55,7 @@ impl<D: Driver> CompletionQueue<D> {
 
     /// Returns how many completions it put at the start of `out`.
     pub fn poll(&self, out: &mut [MaybeUninit<Completion>]) -> Result<usize> {
-        let (limit, mut out, mut statuses) = (out.len(), Filling::new(out), IBV_WC_SUCCESS);
+        let (limit, mut out, mut statuses) = (out.len(), OutputArray::new(out), IBV_WC_SUCCESS);
         if !self.driver.is_empty() {
             self.ring.lock_or_parked(|ring| {
                 ring.take(limit, |cqe| {

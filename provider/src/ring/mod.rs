@@ -8,7 +8,7 @@ pub mod order;
 mod owner;
 
 pub use lock::{Lock, Sharing, locked};
-pub use memory::{Filling, HeaderWatch, Mapping, Slot, Slots, View, from_word, to_word};
+pub use memory::{LocklessHeader, Mapping, OutputArray, Slot, Slots, View, from_word, to_word};
 
 /// What `order` and `owner` are built from. The models build them again from loom's types.
 mod sync {

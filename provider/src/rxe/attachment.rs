@@ -1,4 +1,4 @@
-//! What ties a QP to its CQs.
+//! What ties a QP to its CQs: its shards, its throttles, and its entry among the UD QPs.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -6,7 +6,7 @@ use triomphe::Arc;
 
 use super::Rxe;
 use super::completion::SharedCq;
-use super::large::{Gate, LargeCqs, Placement, Source};
+use super::large::{LargeCqs, Pacer, ShardLink, WorkQueue};
 use super::queue::{Queue, SharedQueue};
 use super::receive::ReceiveQueue;
 use super::wqe::SendQueue;
@@ -20,10 +20,11 @@ use crate::regions::Regions;
 pub struct Attachment {
     pub large_cqs: Arc<LargeCqs>,
     /// Of the send queue, and of the receive queue.
-    placements: [Placement; 2],
-    gates: [Option<Arc<Gate>>; 2],
+    links: [ShardLink; 2],
+    pub pacers: [Pacer; 2],
     failed: AtomicBool,
     recv_cq: Arc<SharedCq>,
+    /// Tells the QP from a later one that has the same number.
     id: u64,
     /// The number of a UD QP.
     datagram_qp: Option<u32>,
@@ -37,21 +38,21 @@ impl Attachment {
         attached: &Attached<'_, Rxe>,
     ) -> Result<Self> {
         let receives = match attached.srq {
-            Some(srq) => Source::Srq(srq.clone()),
-            None => Source::own(spec.cap.max_recv_wr),
+            Some(srq) => WorkQueue::Srq(srq.clone()),
+            None => WorkQueue::own(spec.cap.max_recv_wr),
         };
-        let receives = Placement::new(attached.recv_cq, spec.recv_cq, receives)?;
-        let sends = Placement::new(
+        let receives = ShardLink::new(attached.recv_cq, spec.recv_cq, receives)?;
+        let sends = ShardLink::new(
             attached.send_cq,
             spec.send_cq,
-            Source::own(spec.cap.max_send_wr),
+            WorkQueue::own(spec.cap.max_send_wr),
         )?;
         (spec.send_cq, spec.recv_cq) = (sends.handle(), receives.handle());
         LargeCqs::start_thread_if_overloaded(large_cqs)?;
         Ok(Self {
             large_cqs: large_cqs.clone(),
-            placements: [sends, receives],
-            gates: [None, None],
+            links: [sends, receives],
+            pacers: [(); 2].map(|()| Pacer::unthrottled(large_cqs.clone())),
             failed: false.into(),
             recv_cq: attached.recv_cq.clone(),
             id: spec.user_handle,
@@ -73,39 +74,43 @@ impl Attachment {
         queue: Queue<FIXED>,
         qp_handle: u32,
     ) -> Result<Queue<FIXED>> {
-        self.gates[side] = self
+        let throttle = self
             .large_cqs
-            .gate(&self.placements[side], &queue, qp_handle)?;
-        Ok((queue.completing_on(&self.large_cqs)).behind(self.gates[side].clone()))
+            .throttle(&self.links[side], &queue, qp_handle)?;
+        let producer = throttle.as_ref().map(|throttle| throttle.producer.clone());
+        self.pacers[side].throttle = throttle;
+        Ok(queue.with_private_producer(producer))
     }
 
     /// Tells the CQs whether the QP is in ERR, or is about to be.
     pub fn set_failed(&self, failed: bool) {
         if self.failed.swap(failed, Relaxed) != failed {
-            (self.placements.iter()).for_each(|placement| placement.set_failed(failed));
+            (self.links.iter()).for_each(|link| link.set_failed(failed));
         }
     }
 
-    /// A gate moves a QP from ERR to ERR, which must not undo another change of state.
-    pub fn while_gates_rest<R>(&self, change_state: impl FnOnce() -> R) -> R {
-        match self.has_gate() {
-            true => self.large_cqs.while_gates_rest(change_state),
+    /// A throttle moves a QP from ERR to ERR, which must not undo another change of state.
+    pub fn with_throttles_paused<R>(&self, change_state: impl FnOnce() -> R) -> R {
+        match self.has_throttle() {
+            true => self.large_cqs.with_throttles_paused(change_state),
             false => change_state(),
         }
     }
 
-    /// For a QP in RESET: shows the kernel all that was held back, for another reset to discard.
-    /// False if it has no gate.
-    pub fn open_gates(&self) -> bool {
-        self.gates
-            .iter()
-            .flatten()
-            .for_each(|gate| gate.admit_all());
-        self.has_gate()
+    /// For a QP that has just entered RESET. True if the kernel was shown WQEs that a throttle had
+    /// held back, which another reset has to discard.
+    pub fn reset(&self) -> bool {
+        self.set_failed(false);
+        if let Some(qp_num) = self.datagram_qp {
+            self.recv_cq.datagram_qps.rewind(qp_num);
+        }
+        (self.pacers.iter().flat_map(|pacer| &pacer.throttle))
+            .for_each(|throttle| throttle.admit_all());
+        self.has_throttle()
     }
 
-    fn has_gate(&self) -> bool {
-        self.gates.iter().any(Option::is_some)
+    fn has_throttle(&self) -> bool {
+        self.pacers.iter().any(|pacer| pacer.throttle.is_some())
     }
 
     pub fn receive_datagrams(
@@ -124,8 +129,8 @@ impl Attachment {
 impl Drop for Attachment {
     fn drop(&mut self) {
         self.set_failed(false);
-        for gate in self.gates.iter().flatten() {
-            self.large_cqs.remove_gate(gate);
+        for throttle in self.pacers.iter().flat_map(|pacer| &pacer.throttle) {
+            self.large_cqs.remove_throttle(throttle);
         }
         if let Some(qp_num) = self.datagram_qp {
             self.recv_cq.datagram_qps.remove(qp_num, self.id);

@@ -6,22 +6,23 @@ use triomphe::Arc;
 
 use super::datagram::DatagramQps;
 use super::large::{LargeCqs, Shards};
-use super::queue::{Queue, Resizable};
+use super::queue::Queue;
+use super::resizable::Resizable;
 use crate::abi::rxe::{WC_WITH_INVALIDATE, queue};
 use crate::abi::sys::{IBV_WC_GRH, IBV_WC_WITH_IMM, IBV_WC_WITH_INV};
 use crate::abi::verbs::Completion;
 use crate::driver::{CompletionRing, DriverCq};
 use crate::error::Result;
 use crate::kernel::{CqSpec, Kernel};
-use crate::ring::{HeaderWatch, compact, locked};
+use crate::ring::{LocklessHeader, compact, locked};
 use crate::rxe::KERNEL_MAX_CQE;
 
 const SIZE: usize = size_of::<Completion>();
-pub type CompletionQueue = Queue<SIZE>;
+pub type CqRing = Queue<SIZE>;
 
 /// What a CQ's QPs, and pollers that hold no lock, use of it.
 pub struct SharedCq {
-    pub header: HeaderWatch<{ queue::DATA }>,
+    pub header: LocklessHeader<{ queue::DATA }>,
     pub kernel: Kernel,
     pub datagram_qps: DatagramQps,
     pub shards: Mutex<Shards>,
@@ -29,8 +30,8 @@ pub struct SharedCq {
 
 pub struct Completions {
     queue: Resizable<SIZE>,
-    /// False for a large CQ, and until the ring that a resize made is mapped and watched.
-    is_plain: bool,
+    /// `queue` has every CQE. False for a large CQ, and until a resize has been finished.
+    is_one_ring: bool,
     shared: Arc<SharedCq>,
     large_cqs: Arc<LargeCqs>,
 }
@@ -39,18 +40,18 @@ impl Completions {
     pub fn new(
         kernel: Kernel,
         spec: &CqSpec,
-        queue: CompletionQueue,
+        queue: CqRing,
         large_cqs: Arc<LargeCqs>,
     ) -> Result<(Self, Arc<SharedCq>)> {
         let shared = Arc::try_new(SharedCq {
-            header: HeaderWatch::new(queue.mapping().clone()),
+            header: LocklessHeader::new(queue.mapping().clone()),
             kernel,
             datagram_qps: DatagramQps::default(),
             shards: Mutex::new(Shards::new(spec)),
         })?;
         let ring = Self {
             queue: Resizable::new(queue),
-            is_plain: true,
+            is_one_ring: true,
             shared: shared.clone(),
             large_cqs,
         };
@@ -62,7 +63,7 @@ impl Completions {
     pub fn set_capacity(&mut self, entries: u32) -> Result<u32> {
         let capacity = (entries + 1).next_power_of_two() - 1;
         if capacity > KERNEL_MAX_CQE {
-            self.is_plain = false;
+            self.is_one_ring = false;
             let ring = self.queue.last_mapped();
             LargeCqs::add(&self.large_cqs, &self.shared, ring, capacity)?;
         }
@@ -71,7 +72,7 @@ impl Completions {
 
     /// Finishes a resize, if that is still to do. True if the CQ is a large one.
     #[cold]
-    fn recover(&mut self) -> Result<bool> {
+    fn finish_resize(&mut self) -> Result<bool> {
         if locked(&self.shared.shards).is_large() {
             return Ok(true);
         }
@@ -79,12 +80,12 @@ impl Completions {
             .header
             .replace(self.queue.recover()?.mapping())?;
         self.shared.header.set_trusted(true);
-        self.is_plain = true;
+        self.is_one_ring = true;
         Ok(false)
     }
 
     fn len(&mut self) -> Result<usize> {
-        Ok(match self.recover()? {
+        Ok(match self.finish_resize()? {
             true => locked(&self.shared.shards).len(),
             false => self.queue.last_mapped().len() as usize,
         })
@@ -93,7 +94,7 @@ impl Completions {
 
 impl CompletionRing for Completions {
     fn take(&mut self, limit: usize, sink: impl FnMut(Completion)) -> Result<()> {
-        if self.is_plain || !self.recover()? {
+        if self.is_one_ring || !self.finish_resize()? {
             self.shared.take_from(self.queue.last_mapped(), limit, sink);
         } else {
             locked(&self.shared.shards).take(&self.shared, limit, sink)?;
@@ -106,7 +107,7 @@ impl CompletionRing for Completions {
     }
 
     fn purge(&mut self, qp_num: u32) {
-        match self.recover() {
+        match self.finish_resize() {
             Ok(true) => locked(&self.shared.shards).purge(qp_num),
             Ok(false) => purge(self.queue.last_mapped(), qp_num),
             Err(_) => {}
@@ -123,11 +124,11 @@ impl CompletionRing for Completions {
         );
         let (kernel, in_kernel) = (self.shared.kernel, entries.min(KERNEL_MAX_CQE));
         if in_kernel > self.queue.last_mapped().capacity() {
-            self.is_plain = false;
+            self.is_one_ring = false;
             self.shared.header.set_trusted(false);
             let replace = |entries| kernel.resize_cq(handle, entries);
             let resized = self.queue.resize(kernel, in_kernel, replace);
-            resized.and(self.recover())?;
+            resized.and(self.finish_resize())?;
         }
         self.set_capacity(entries)
     }
@@ -142,12 +143,7 @@ impl Drop for Completions {
 impl SharedCq {
     /// Removes up to `limit` CQEs from one of the kernel's rings.
     #[inline]
-    pub fn take_from(
-        &self,
-        queue: &CompletionQueue,
-        limit: usize,
-        mut sink: impl FnMut(Completion),
-    ) {
+    pub fn take_from(&self, queue: &CqRing, limit: usize, mut sink: impl FnMut(Completion)) {
         let (producer, consumer) = queue.incoming();
         let (first, slots) = (consumer.get(), queue.slots());
         let count = limit.min(queue.distance(first, producer.get()) as usize) as u32;
@@ -157,7 +153,8 @@ impl SharedCq {
         consumer.advance(queue.wrap(first.wrapping_add(count)));
     }
 
-    /// The kernel gives its own flags, with `GRH` on every receive, and a source only on datagrams.
+    /// The kernel numbers the flags in its own way, and sets `GRH` on every receive. Only a
+    /// datagram has a `src_qp`.
     #[inline]
     fn translate(&self, cqe: Completion) -> Completion {
         let invalidate =
@@ -182,7 +179,7 @@ impl SharedCq {
 }
 
 /// Drops one QP's CQEs from one of the kernel's rings.
-pub fn purge(queue: &CompletionQueue, qp_num: u32) {
+pub fn purge(queue: &CqRing, qp_num: u32) {
     let (producer, consumer) = queue.incoming();
     let first = consumer.get();
     let dropped = compact(

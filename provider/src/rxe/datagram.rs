@@ -9,8 +9,7 @@ use std::sync::Mutex;
 use rustc_hash::FxHashMap;
 use triomphe::Arc;
 
-use super::queue::SharedQueue;
-use super::receive::ReceiveQueue;
+use super::queue::{Queue, SharedQueue};
 use super::wqe::read_receive;
 use crate::abi::rxe::receive::DATA;
 use crate::abi::verbs::Sge;
@@ -63,6 +62,13 @@ impl DatagramQps {
         }
     }
 
+    /// A reset takes the QP's own ring back to its first slot.
+    pub fn rewind(&self, qp_num: u32) {
+        if let Some(qp) = locked(&self.0).get_mut(&qp_num) {
+            qp.next = 0;
+        }
+    }
+
     /// If the buffer is gone, or the WQE was overwritten, the type of the datagram before stands in.
     #[cold]
     pub fn packet_type(&self, qp_num: u32, wr_id: u64) -> u8 {
@@ -87,7 +93,7 @@ impl DatagramQps {
 
 /// A WQE stays in the ring until a later one overwrites it. The one wanted is at `from`, unless
 /// other QPs share the ring.
-fn find_buffer(queue: &ReceiveQueue, from: u32, wr_id: u64) -> Option<(u32, Sge)> {
+fn find_buffer(queue: &Queue<DATA>, from: u32, wr_id: u64) -> Option<(u32, Sge)> {
     (0..=queue.capacity())
         .map(|ahead| from.wrapping_add(ahead))
         .filter(|&index| queue.slot(index).read::<0, u64>() == wr_id)

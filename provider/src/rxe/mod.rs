@@ -12,6 +12,7 @@ mod last_ack;
 mod qp;
 mod queue;
 mod receive;
+mod resizable;
 mod send;
 mod status;
 #[cfg(test)]
@@ -25,7 +26,7 @@ use triomphe::Arc;
 use self::attachment::Attachment;
 use self::completion::{Completions, SharedCq};
 use self::doorbell::Requester;
-use self::large::LargeCqs;
+use self::large::{LargeCqs, Pacer};
 use self::qp::RxeQp;
 use self::queue::{Queue, SharedQueue};
 use self::receive::Receives;
@@ -168,8 +169,17 @@ impl Driver for Rxe {
             doorbell_owed: false.into(),
             attachment,
         };
-        let sends = Sends::new(kernel, sends, qp_type, requester, driver.send_state.clone())?;
-        let receives = receives.map(|queue| Receives::new(queue, qp_type, cap.max_recv_sge));
+        let [send_pacer, receive_pacer] = driver.attachment.pacers.clone();
+        let sends = Sends::new(
+            kernel,
+            sends,
+            send_pacer,
+            qp_type,
+            requester,
+            driver.send_state.clone(),
+        )?;
+        let receives =
+            receives.map(|queue| Receives::new(queue, receive_pacer, qp_type, cap.max_recv_sge));
         Ok(NewQp {
             handle: qp.keep(),
             qp_num,
@@ -182,14 +192,15 @@ impl Driver for Rxe {
 
     fn create_srq(&self, spec: &SrqSpec) -> Result<NewSrq<Self>> {
         let (srq, max_sge, response) = self.kernel.create_srq::<SrqResponse>(spec)?;
-        let queue = Queue::map(self.kernel, response.mi)?.completing_on(&self.large_cqs);
+        let queue = Queue::map(self.kernel, response.mi)?;
+        let pacer = Pacer::unthrottled(self.large_cqs.clone());
         queue.check_room(max_sge.saturating_mul(16))?;
         let driver = queue.share()?;
         Ok(NewSrq {
             handle: srq.keep(),
             capacity: queue.capacity(),
             max_sge,
-            ring: Receives::of_srq(queue, max_sge, driver.clone()),
+            ring: Receives::of_srq(queue, pacer, max_sge, driver.clone()),
             driver,
         })
     }

@@ -164,7 +164,7 @@ impl DriverQp for RxeQp {
         if state == Some(IBV_QPS_ERR) {
             self.attachment.set_failed(true);
         }
-        (self.attachment).while_gates_rest(|| self.kernel.modify_qp(change))?;
+        (self.attachment).with_throttles_paused(|| self.kernel.modify_qp(change))?;
         match state {
             Some(IBV_QPS_RTR) if self.qp_type == IBV_QPT_RC => self.connect(change),
             // The kernel does not resume by itself the sends that were held in SQD.
@@ -174,8 +174,7 @@ impl DriverQp for RxeQp {
             Some(IBV_QPS_RESET) => {
                 *locked(&self.connection) = None;
                 self.send_state.failed.reset();
-                self.attachment.set_failed(false);
-                if self.attachment.open_gates() {
+                if self.attachment.reset() {
                     self.kernel.move_qp(self.handle, IBV_QPS_RESET)?;
                 }
                 // One reset is not enough. It takes the requester's position before it empties the

@@ -1,6 +1,8 @@
 //! Writes receive entries, for a QP's own queue and for an SRQ.
 
-use super::queue::{Queue, Resizable, SharedQueue};
+use super::large::{LargeCqs, Pacer};
+use super::queue::{Queue, SharedQueue};
+use super::resizable::Resizable;
 use crate::abi::rxe::{MapInfo, Transfer, receive::*};
 use crate::abi::sys::{IBV_QPT_RC, IBV_SRQ_MAX_WR, ib_uverbs_modify_srq, ibv_qp_type};
 use crate::abi::verbs::Sge;
@@ -12,6 +14,7 @@ pub type ReceiveQueue = Queue<DATA>;
 
 pub struct Receives {
     ring: Resizable<DATA>,
+    pacer: Pacer,
     /// The least length that a WQE claims. The kernel reports a message that is over the claimed
     /// length as it does a bad lkey, and one that runs out of SGEs as the length error that it is.
     /// It mishandles the latter on a UC or UD QP's own queue, so there the length is the true one.
@@ -21,7 +24,7 @@ pub struct Receives {
 }
 
 impl Receives {
-    pub fn new(queue: ReceiveQueue, qp_type: ibv_qp_type, max_sge: u32) -> Self {
+    pub fn new(queue: ReceiveQueue, pacer: Pacer, qp_type: ibv_qp_type, max_sge: u32) -> Self {
         const EMPTY: &[Sge] = &[Sge {
             addr: 0,
             length: 0,
@@ -29,6 +32,7 @@ impl Receives {
         }];
         Self {
             ring: Resizable::new(queue),
+            pacer,
             least_length: if qp_type == IBV_QPT_RC {
                 i32::MAX as u32
             } else {
@@ -38,8 +42,13 @@ impl Receives {
         }
     }
 
-    pub fn of_srq(queue: ReceiveQueue, max_sge: u32, shared: SharedQueue<DATA>) -> Self {
-        let this = Self::new(queue, IBV_QPT_RC, max_sge);
+    pub fn of_srq(
+        queue: ReceiveQueue,
+        pacer: Pacer,
+        max_sge: u32,
+        shared: SharedQueue<DATA>,
+    ) -> Self {
+        let this = Self::new(queue, pacer, IBV_QPT_RC, max_sge);
         Self {
             ring: this.ring.shared_as(shared),
             ..this
@@ -59,7 +68,7 @@ impl ReceiveRing for Receives {
         if waiting == capacity {
             return Err(Errno::ENOMEM.into());
         }
-        queue.before_posting(index);
+        self.pacer.before_writing(queue, index);
         let sges = if sges.is_empty() { self.no_sges } else { sges };
         let (wqe, length) = (queue.slot(index), length.max(self.least_length));
         wqe.write::<0, _>(wr_id);
@@ -70,7 +79,8 @@ impl ReceiveRing for Receives {
             ..Default::default()
         });
         wqe.write_list::<DATA, _>(sges.iter().copied());
-        queue.publish(next);
+        producer.advance(next);
+        self.pacer.after_publishing();
         Ok(waiting == 0)
     }
 
@@ -105,6 +115,8 @@ impl ReceiveRing for Receives {
             EINVAL,
             "max_wr is {max_wr}, and the SRQ holds {held} receives"
         );
-        self.ring.resize(kernel, max_wr, modify)
+        let capacity = self.ring.resize(kernel, max_wr, modify)?;
+        LargeCqs::start_thread_if_overloaded(&self.pacer.large_cqs)?;
+        Ok(capacity)
     }
 }

@@ -6,6 +6,7 @@ use triomphe::Arc;
 
 use super::doorbell::Requester;
 use super::fence::Fences;
+use super::large::Pacer;
 use super::status::{FailedSend, OVERSIZE_DATAGRAM};
 use super::wqe::{self, FLAGS, SendQueue, SendSlot};
 use crate::abi::rxe::{self, send::*, *};
@@ -18,6 +19,7 @@ use crate::request::{Operands, Request};
 
 pub struct Sends {
     queue: SendQueue,
+    pacer: Pacer,
     /// The WQE being written. Those from the producer index up to it are finished.
     next: u32,
     may_skip_doorbells: bool,
@@ -41,6 +43,7 @@ impl Sends {
     pub fn new(
         kernel: Kernel,
         queue: SendQueue,
+        pacer: Pacer,
         qp_type: ibv_qp_type,
         requester: Requester,
         state: Arc<SendState>,
@@ -48,6 +51,7 @@ impl Sends {
         Ok(Self {
             next: queue.outgoing().0.get(),
             queue,
+            pacer,
             may_skip_doorbells: requester.may_skip_doorbells(qp_type),
             has_unpublished_fence: false,
             longest: match qp_type {
@@ -95,7 +99,7 @@ impl SendRing for Sends {
             ENOMEM,
             "the send queue is full: max_send_wr is {capacity}; wait for completions"
         );
-        self.queue.before_posting(self.next);
+        self.pacer.before_writing(&self.queue, self.next);
         let slot = self.slot();
         if wqe::progress(slot).status != IBV_WC_SUCCESS {
             self.state.failed.save(slot);
@@ -175,7 +179,8 @@ impl SendRing for Sends {
 
     fn publish(&mut self) -> Result<Published> {
         let first = self.queue.outgoing().0.get();
-        self.queue.publish(self.next);
+        self.queue.outgoing().0.advance(self.next);
+        self.pacer.after_publishing();
         if self.has_unpublished_fence {
             self.has_unpublished_fence = false;
             self.state.fences.note_published();

@@ -8,8 +8,10 @@ use proptest::prelude::*;
 
 use super::completion::Completions;
 use super::doorbell::Requester;
-use super::queue::{Queue, Resizable};
+use super::large::Pacer;
+use super::queue::Queue;
 use super::receive::Receives;
+use super::resizable::Resizable;
 use super::send::{SendState, Sends};
 use super::wqe::{self, SendQueue};
 use crate::abi::rxe::{self, MapInfo, SendHead, Transfer, queue::*};
@@ -53,8 +55,19 @@ fn new_sends(
         Requester::of(release, || false),
         triomphe::Arc::<SendState>::default(),
     );
-    let sends = Sends::new(device.kernel(), queue, qp_type, requester, shared.clone());
+    let sends = Sends::new(
+        device.kernel(),
+        queue,
+        pacer(),
+        qp_type,
+        requester,
+        shared.clone(),
+    );
     (sends.unwrap(), shared)
+}
+
+fn pacer() -> Pacer {
+    Pacer::unthrottled(Default::default())
 }
 
 /// Takes the oldest entry of a ring, as its consumer.
@@ -102,7 +115,7 @@ proptest! {
     fn receives_come_out_in_order_until_the_ring_is_full((slots, start) in shape(), steps: Vec<Option<(u64, [u16; 2])>>) {
         let device = FakeDevice::new();
         let queue = new_queue(&device, slots, start);
-        let (mut ring, mut model) = (Receives::new(queue.clone(), IBV_QPT_UC, 2), VecDeque::new());
+        let (mut ring, mut model) = (Receives::new(queue.clone(), pacer(), IBV_QPT_UC, 2), VecDeque::new());
         for step in steps {
             let Some((wr_id, lengths)) = step else {
                 let read = |entry: crate::ring::Slot<'_, 40>| (entry.read::<0, u64>(), entry.read::<16, Transfer>().resid);

@@ -7,8 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use triomphe::Arc;
 
-use super::flush::WAKE_UP_ID;
-use super::queue::ownership;
+use super::ownership::ownership;
 use crate::abi::siw::{CompletionControl, CqResponse, completion::*};
 use crate::abi::sys::*;
 use crate::abi::verbs::Completion;
@@ -17,12 +16,15 @@ use crate::error::Result;
 use crate::kernel::Kernel;
 use crate::ring::{Slot, Slots, compact, from_word, locked};
 
+/// The `wr_id` of the hidden receive that wakes a sleeper: an arbitrary number that is no address.
+pub const WAKE_UP_ID: u64 = 0x9d4f_e77a_0c31_b265;
+
 pub struct SharedCq {
     slots: Slots<0, SIZE>,
     /// The index of the next CQE. Only the holder of the CQ's lock advances it, and does so before
     /// it frees a slot.
     consumer: AtomicU32,
-    /// Flush errors that the kernel did not give. They follow all that it did give.
+    /// The flush errors that `flush` made. They are polled after the kernel's CQEs.
     pub flushed: Mutex<VecDeque<Completion>>,
     pub has_flushed: AtomicBool,
 }
@@ -132,7 +134,7 @@ fn filled(entry: Slot<'_, SIZE>) -> Option<CompletionControl> {
 }
 
 pub fn translate(wr_id: u64, qp_num: u32, control: CompletionControl) -> Completion {
-    // Tables, since a `match` would become a jump for each entry.
+    // Tables, so that no entry costs a branch that the processor may mispredict.
     const OPCODES: [ibv_wc_opcode; 16] = {
         let mut opcodes = [IBV_WC_SEND; 16];
         opcodes[SIW_OP_RECEIVE as usize] = IBV_WC_RECV;

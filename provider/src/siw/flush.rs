@@ -3,30 +3,16 @@
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use triomphe::Arc;
-
-use super::completion::{SharedCq, translate};
-use super::queue::{WorkQueue, indices};
+use super::completion::{WAKE_UP_ID, translate};
+use super::queue::{Flusher, WorkQueue, indices};
 use super::receive::Receives;
 use crate::abi::siw::{CompletionControl, EntryControl, QpResponse};
 use crate::abi::sys::*;
 use crate::driver::ReceiveRing;
 use crate::error::Result;
-use crate::kernel::{Kernel, QpSpec};
+use crate::kernel::QpSpec;
 use crate::ring::locked;
 use crate::ring::order::after_publishing;
-
-/// The `wr_id` of the hidden receive that wakes a sleeper: an arbitrary number that is no address.
-pub const WAKE_UP_ID: u64 = 0x9d4f_e77a_0c31_b265;
-
-/// Where one ring's flush errors go.
-pub struct Flusher {
-    pub kernel: Kernel,
-    pub pd: u32,
-    pub qp_num: u32,
-    pub cq_handle: u32,
-    pub cq: Arc<SharedCq>,
-}
 
 impl Flusher {
     /// Only the kernel can raise a completion event. It does so for the receive of a throw-away

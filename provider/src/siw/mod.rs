@@ -2,6 +2,7 @@
 
 mod completion;
 mod flush;
+mod ownership;
 mod qp;
 mod queue;
 mod receive;
@@ -15,9 +16,8 @@ use std::ffi::CStr;
 use triomphe::Arc;
 
 use self::completion::{Completions, SharedCq};
-use self::flush::Flusher;
 use self::qp::SiwQp;
-use self::queue::WorkQueue;
+use self::queue::{Flusher, WorkQueue};
 use self::receive::Receives;
 use self::send::Sends;
 use crate::abi::siw::{self, CqResponse, QpResponse, SrqResponse};

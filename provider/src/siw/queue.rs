@@ -4,11 +4,11 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use triomphe::Arc;
 
-use super::flush::Flusher;
-use crate::abi::siw::{CONTROL, EntryControl};
+use super::completion::SharedCq;
+use super::ownership::ownership;
+use crate::abi::siw::EntryControl;
 use crate::error::Result;
 use crate::kernel::Kernel;
-use crate::ring::order::Ownership;
 use crate::ring::{Mapping, Slot, Slots, from_word, to_word};
 
 pub struct WorkQueue<const SIZE: usize> {
@@ -19,6 +19,15 @@ pub struct WorkQueue<const SIZE: usize> {
     pub closed: AtomicBool,
     /// None for an SRQ, which does not fail with its QPs.
     pub flusher: Option<Flusher>,
+}
+
+/// Where one ring's flush errors go.
+pub struct Flusher {
+    pub kernel: Kernel,
+    pub pd: u32,
+    pub qp_num: u32,
+    pub cq_handle: u32,
+    pub cq: Arc<SharedCq>,
 }
 
 impl<const SIZE: usize> WorkQueue<SIZE> {
@@ -55,10 +64,6 @@ impl<const SIZE: usize> WorkQueue<SIZE> {
     pub fn is_waiting(&self, index: u32) -> bool {
         self.control(index).flags != 0
     }
-}
-
-pub fn ownership<const SIZE: usize>(entry: Slot<'_, SIZE>) -> Ownership<'_> {
-    Ownership(entry.word::<CONTROL>())
 }
 
 pub fn control<const SIZE: usize>(entry: Slot<'_, SIZE>) -> EntryControl {

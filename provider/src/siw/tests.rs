@@ -7,8 +7,7 @@ use proptest::prelude::*;
 use triomphe::Arc;
 
 use super::completion::{Completions, SharedCq};
-use super::flush::Flusher;
-use super::queue::WorkQueue;
+use super::queue::{Flusher, WorkQueue};
 use super::receive::Receives;
 use super::send::Sends;
 use crate::abi::siw::{CONTROL, CompletionControl, CqResponse, EntryControl, completion};

@@ -44,6 +44,21 @@ CASE(packet_type, .on = RXE, .with = UD, .vary = EX | SRQ)
 	}
 }
 
+CASE(packet_type_after_a_reset, .on = RXE, .with = UD)
+{
+	PAIR(.depth = 7);
+	for (int round = 0; round < 3; round++) {
+		for (int i = 0; i < 7; i++)
+			RECEIVE(b, 0, 100 * i, 100);
+		for (int i = 0; i < 2; i++) {
+			send_by(mixed(i), a);
+			EQUAL(RECEIVED(b, 0).sl, mixed(i));
+		}
+		set_state(b, IBV_QPS_RESET);
+		connect_to(b, 0);
+	}
+}
+
 CASE(packet_type_on_an_srq_that_others_share, .on = RXE, .with = UD | SRQ)
 {
 	PAIR();

@@ -3,8 +3,9 @@
 //! which is copied a word at a time.
 #![allow(unsafe_code)]
 
+mod header;
+mod output;
 mod pages;
-mod watch;
 
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
@@ -13,8 +14,9 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use memmap2::MmapRaw;
 use triomphe::Arc;
 
+pub use self::header::LocklessHeader;
+pub use self::output::OutputArray;
 use self::pages::Pages;
-pub use self::watch::HeaderWatch;
 use crate::abi::Plain;
 use crate::error::Result;
 
@@ -271,31 +273,4 @@ pub fn from_word<T: Plain>(word: u64) -> T {
     const { assert!(size_of::<T>() == WORD) };
     // SAFETY: the sizes are equal, and any bytes are a valid `Plain` value.
     unsafe { std::mem::transmute_copy(&word) }
-}
-
-/// A caller's array, filled from the start.
-pub struct Filling<'a, T> {
-    places: &'a mut [MaybeUninit<T>],
-    count: usize,
-}
-
-impl<'a, T: Plain> Filling<'a, T> {
-    pub fn new(places: &'a mut [MaybeUninit<T>]) -> Self {
-        Self { places, count: 0 }
-    }
-
-    /// Does nothing when the array is full.
-    pub fn push(&mut self, value: T) {
-        const { assert!(align_of::<T>() == WORD) };
-        if let Some(place) = self.places.get_mut(self.count) {
-            // SAFETY: the place is a `T`.
-            unsafe { store(place.as_mut_ptr().cast(), value) };
-            self.count += 1;
-        }
-    }
-
-    pub fn filled(self) -> &'a mut [T] {
-        // SAFETY: `push` wrote the first `count` places.
-        unsafe { std::slice::from_raw_parts_mut(self.places.as_mut_ptr().cast(), self.count) }
-    }
 }

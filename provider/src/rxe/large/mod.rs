@@ -10,10 +10,12 @@
 //!
 //! A shard is *overloaded* if one queue is deeper than the budget, or if its QPs were created before
 //! the CQ was resized. While there is such a shard, a thread makes room as well. No thread can keep
-//! up with the flush of a deep queue, so a QP's own gets a `Gate` too.
+//! up with the flush of a deep queue, so a QP's own queue is throttled too.
 
-mod gate;
+mod link;
+mod load;
 mod shards;
+mod throttle;
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -21,10 +23,11 @@ use std::time::{Duration, Instant};
 
 use triomphe::Arc;
 
-pub use self::gate::Gate;
-use self::shards::ShardId;
-pub use self::shards::{Shards, Source};
-use super::completion::{CompletionQueue, SharedCq};
+pub use self::link::{Pacer, ShardLink};
+pub use self::load::WorkQueue;
+pub use self::shards::Shards;
+use self::throttle::Throttle;
+use super::completion::{CqRing, SharedCq};
 use super::queue::Queue;
 use crate::error::Result;
 use crate::kernel;
@@ -42,14 +45,14 @@ const LONGEST_FLUSH: Duration = Duration::from_secs(1);
 pub struct LargeCqs {
     /// Spares programs that have none the lock.
     any: AtomicBool,
-    /// Locked before any gate, and that before any CQ's shards.
+    /// Locked before any throttle, and that before any CQ's shards.
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
     cqs: Vec<Arc<SharedCq>>,
-    gates: Vec<Arc<Gate>>,
+    throttles: Vec<Arc<Throttle>>,
     has_thread: bool,
 }
 
@@ -66,7 +69,7 @@ impl LargeCqs {
             for cq in &state.cqs {
                 locked(&cq.shards).make_room(cq);
             }
-            state.gates.iter().for_each(|gate| gate.renew());
+            state.throttles.iter().for_each(|throttle| throttle.renew());
         }
     }
 
@@ -84,12 +87,7 @@ impl LargeCqs {
     }
 
     /// Makes a CQ large, or larger. `ring` is the kernel's largest.
-    pub fn add(
-        this: &Arc<Self>,
-        cq: &Arc<SharedCq>,
-        ring: &CompletionQueue,
-        capacity: u32,
-    ) -> Result<()> {
+    pub fn add(this: &Arc<Self>, cq: &Arc<SharedCq>, ring: &CqRing, capacity: u32) -> Result<()> {
         let mut state = locked(&this.state);
         let mut shards = locked(&cq.shards);
         if !shards.is_large() {
@@ -110,29 +108,29 @@ impl LargeCqs {
         }
     }
 
-    /// None if the queue needs no gate.
-    pub fn gate<const FIXED: usize>(
+    /// None if the queue needs no throttle.
+    pub fn throttle<const FIXED: usize>(
         &self,
-        placement: &Placement,
+        link: &ShardLink,
         queue: &Queue<FIXED>,
         qp_handle: u32,
-    ) -> Result<Option<Arc<Gate>>> {
-        if u64::from(queue.capacity()) <= BUDGET || !locked(&placement.cq.shards).is_large() {
+    ) -> Result<Option<Arc<Throttle>>> {
+        if u64::from(queue.capacity()) <= BUDGET || !locked(&link.cq.shards).is_large() {
             return Ok(None);
         }
         let ring = Queue::new(queue.mapping().clone())?;
-        let gate = Arc::try_new(Gate::new(ring, placement.cq.clone(), qp_handle))?;
-        let gates = &mut locked(&self.state).gates;
-        gates.try_reserve(1)?;
-        gates.push(gate.clone());
-        Ok(Some(gate))
+        let throttle = Arc::try_new(Throttle::new(ring, link.cq.clone(), qp_handle)?)?;
+        let throttles = &mut locked(&self.state).throttles;
+        throttles.try_reserve(1)?;
+        throttles.push(throttle.clone());
+        Ok(Some(throttle))
     }
 
-    pub fn remove_gate(&self, gate: &Arc<Gate>) {
-        (locked(&self.state).gates).retain(|other| !Arc::ptr_eq(other, gate));
+    pub fn remove_throttle(&self, throttle: &Arc<Throttle>) {
+        (locked(&self.state).throttles).retain(|other| !Arc::ptr_eq(other, throttle));
     }
 
-    pub fn while_gates_rest<R>(&self, work: impl FnOnce() -> R) -> R {
+    pub fn with_throttles_paused<R>(&self, work: impl FnOnce() -> R) -> R {
         let _state = locked(&self.state);
         work()
     }
@@ -160,45 +158,5 @@ impl LargeCqs {
                 return;
             }
         }
-    }
-}
-
-/// One work queue's place on a shard of a CQ, until it is dropped.
-pub struct Placement {
-    cq: Arc<SharedCq>,
-    /// The handle by which the program knows the CQ.
-    public: u32,
-    shard: ShardId,
-    source: Source,
-}
-
-impl Placement {
-    pub fn new(cq: &Arc<SharedCq>, public: u32, source: Source) -> Result<Self> {
-        let shard = locked(&cq.shards).attach(cq, &source)?;
-        Ok(Self {
-            cq: cq.clone(),
-            public,
-            shard,
-            source,
-        })
-    }
-
-    /// The kernel's CQ for this queue.
-    pub fn handle(&self) -> u32 {
-        self.shard.unwrap_or(self.public)
-    }
-
-    /// Called when that changes.
-    pub fn set_failed(&self, failed: bool) {
-        if let Err(error) = locked(&self.cq.shards).set_failed(self.cq.kernel, self.public, failed)
-        {
-            info!("cannot arm a CQ for flush errors: {}", error.cause());
-        }
-    }
-}
-
-impl Drop for Placement {
-    fn drop(&mut self) {
-        locked(&self.cq.shards).detach(self.shard, &self.source);
     }
 }

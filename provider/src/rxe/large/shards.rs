@@ -2,114 +2,48 @@
 
 use std::collections::VecDeque;
 
+use super::load::{Load, WorkQueue};
 use super::{BUDGET, HIGH_WATER};
-use crate::abi::rxe::{MapInfo, receive};
+use crate::abi::rxe::MapInfo;
 use crate::abi::verbs::Completion;
 use crate::error::Result;
 use crate::kernel::{CqSpec, Kernel, Object};
-use crate::ring::locked;
 use crate::rxe::KERNEL_MAX_CQE;
-use crate::rxe::completion::{self, CompletionQueue, SharedCq};
-use crate::rxe::queue::{Queue, SharedQueue};
+use crate::rxe::completion::{self, CqRing, SharedCq};
+use crate::rxe::queue::Queue;
 
 /// An emptied backlog keeps room for this many completions.
 const BACKLOG_KEPT: usize = 1024;
 
-/// A work queue that completes on a shard.
-#[derive(Clone)]
-pub enum Source {
-    /// A QP's own queue, with this many slots.
-    Own(u64),
-    Srq(SharedQueue<{ receive::DATA }>),
-}
-
-impl Source {
-    /// The kernel rounds a ring up to a power of two, with one slot to spare.
-    pub fn own(depth: u32) -> Self {
-        Self::Own((u64::from(depth) + 1).next_power_of_two())
-    }
-}
-
-/// The work queues that complete on one shard.
-#[derive(Default)]
-struct Load {
-    own_slots: u64,
-    /// Each with the number of its QPs here.
-    srqs: Vec<(SharedQueue<{ receive::DATA }>, u32)>,
-}
-
-impl Load {
-    fn position(&self, srq: &SharedQueue<{ receive::DATA }>) -> Option<usize> {
-        (self.srqs.iter()).position(|(known, _)| SharedQueue::ptr_eq(known, srq))
-    }
-
-    fn slots(&self) -> u64 {
-        self.own_slots + self.srqs.iter().map(|(srq, _)| slots(srq)).sum::<u64>()
-    }
-
-    /// A queue too deep for any shard gets an empty one.
-    fn has_room_for(&self, source: &Source) -> bool {
-        let added = match source {
-            Source::Own(slots) => *slots,
-            Source::Srq(srq) if self.position(srq).is_some() => return true,
-            Source::Srq(srq) => slots(srq),
-        };
-        self.slots() == 0 || self.slots() + added <= BUDGET
-    }
-
-    fn add(&mut self, source: &Source) -> Result<()> {
-        match source {
-            Source::Own(slots) => self.own_slots += slots,
-            Source::Srq(srq) => match self.position(srq) {
-                Some(position) => self.srqs[position].1 += 1,
-                None => {
-                    self.srqs.try_reserve(1)?;
-                    self.srqs.push((srq.clone(), 1));
-                }
-            },
-        }
-        Ok(())
-    }
-
-    fn remove(&mut self, source: &Source) {
-        match source {
-            Source::Own(slots) => self.own_slots -= slots,
-            Source::Srq(srq) => {
-                if let Some(position) = self.position(srq) {
-                    self.srqs[position].1 -= 1;
-                }
-                self.srqs.retain(|&(_, qps)| qps != 0);
-            }
-        }
-    }
-}
-
-fn slots(srq: &SharedQueue<{ receive::DATA }>) -> u64 {
-    u64::from(locked(srq).capacity()) + 1
-}
-
 /// A CQ that the program does not know of. Its events name the one that the program does.
-struct Hidden {
+struct HiddenShard {
     handle: u32,
-    ring: CompletionQueue,
+    ring: CqRing,
     load: Load,
 }
 
 /// A shard, by its handle if it is hidden.
 pub type ShardId = Option<u32>;
 
+#[derive(Clone, Copy, PartialEq)]
+enum Arming {
+    Never,
+    Solicited,
+    All,
+}
+
 /// A CQ that is not large has only the first shard, whose load is kept in case of a resize.
 pub struct Shards {
     spec: CqSpec,
     first_load: Load,
     /// Set once the CQ is large. It then stays so.
-    first_ring: Option<CompletionQueue>,
-    hidden: Vec<Hidden>,
+    first_ring: Option<CqRing>,
+    hidden: Vec<HiddenShard>,
     /// Completions taken from the shards and not yet polled.
     backlog: VecDeque<Completion>,
     capacity: usize,
-    /// If the CQ was ever armed, whether the last time was for solicited completions only.
-    armed: Option<bool>,
+    /// How the kernel's CQs were last armed.
+    armed: Arming,
     was_armed_for_all: bool,
     failed_queues: u32,
     /// What the kernel reported for the hidden shards that are destroyed.
@@ -128,7 +62,7 @@ impl Shards {
             hidden: Vec::new(),
             backlog: VecDeque::new(),
             capacity: 0,
-            armed: None,
+            armed: Arming::Never,
             was_armed_for_all: false,
             failed_queues: 0,
             events: [0; 2],
@@ -139,11 +73,11 @@ impl Shards {
         self.first_ring.is_some()
     }
 
-    pub(super) fn make_large(&mut self, ring: &CompletionQueue, capacity: u32) {
+    pub(super) fn make_large(&mut self, ring: &CqRing, capacity: u32) {
         (self.first_ring, self.capacity) = (Some(ring.clone()), capacity as usize);
     }
 
-    fn rings(&self) -> impl Iterator<Item = &CompletionQueue> {
+    fn rings(&self) -> impl Iterator<Item = &CqRing> {
         (self.first_ring.iter()).chain(self.hidden.iter().map(|shard| &shard.ring))
     }
 
@@ -164,32 +98,32 @@ impl Shards {
         self.is_large() && self.loads().any(|(_, load)| load.slots() > BUDGET)
     }
 
-    pub(super) fn attach(&mut self, cq: &SharedCq, source: &Source) -> Result<ShardId> {
+    pub(super) fn attach(&mut self, cq: &SharedCq, queue: &WorkQueue) -> Result<ShardId> {
         let is_large = self.is_large();
         let fitting = self
             .loads()
-            .find(|(_, load)| !is_large || load.has_room_for(source));
+            .find(|(_, load)| !is_large || load.has_room_for(queue));
         if let Some((id, load)) = fitting {
-            return load.add(source).map(|()| id);
+            return load.add(queue).map(|()| id);
         }
         let mut load = Load::default();
-        load.add(source)?;
+        load.add(queue)?;
         self.hidden.try_reserve(1)?;
         let (created, info) = cq.kernel.create_cq::<MapInfo>(&self.spec)?;
         let ring = Queue::map(cq.kernel, info)?;
         // The program may be asleep already. If not, this costs it one event too many.
-        if self.armed.is_some() {
+        if self.armed != Arming::Never {
             cq.kernel.arm_cq(created.handle, !self.was_armed_for_all)?;
         }
         cq.header.set_trusted(false);
         let handle = created.keep();
-        self.hidden.push(Hidden { handle, ring, load });
+        self.hidden.push(HiddenShard { handle, ring, load });
         Ok(Some(handle))
     }
 
-    pub(super) fn detach(&mut self, shard: ShardId, source: &Source) {
+    pub(super) fn detach(&mut self, shard: ShardId, queue: &WorkQueue) {
         if let Some((_, load)) = self.loads().find(|(id, _)| *id == shard) {
-            load.remove(source);
+            load.remove(queue);
         }
     }
 
@@ -247,16 +181,20 @@ impl Shards {
 
     /// `handle` is the first shard's.
     pub fn arm(&mut self, kernel: Kernel, handle: u32, solicited_only: bool) -> Result<()> {
-        let narrow = solicited_only && self.failed_queues == 0;
+        let solicited_only = solicited_only && self.failed_queues == 0;
         std::iter::once(handle)
             .chain(self.hidden.iter().map(|shard| shard.handle))
-            .try_for_each(|handle| kernel.arm_cq(handle, narrow))?;
-        self.armed = Some(narrow);
-        self.was_armed_for_all |= !narrow;
+            .try_for_each(|handle| kernel.arm_cq(handle, solicited_only))?;
+        self.armed = if solicited_only {
+            Arming::Solicited
+        } else {
+            Arming::All
+        };
+        self.was_armed_for_all |= !solicited_only;
         Ok(())
     }
 
-    /// The kernel raises no solicited event for a flush, as it should. So while a QP is known to
+    /// A flush should raise a solicited event, and the kernel raises none. So while a QP is known to
     /// have failed, or is about to, its CQs are armed for every completion.
     pub(super) fn set_failed(&mut self, kernel: Kernel, handle: u32, failed: bool) -> Result<()> {
         if !failed {
@@ -265,7 +203,7 @@ impl Shards {
         }
         self.failed_queues += 1;
         match self.armed {
-            Some(true) => self.arm(kernel, handle, false),
+            Arming::Solicited => self.arm(kernel, handle, false),
             _ => Ok(()),
         }
     }

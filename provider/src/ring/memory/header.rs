@@ -9,17 +9,18 @@ use super::Mapping;
 use crate::error::Result;
 use crate::ring::locked;
 
-/// A reader may hold an old ring's address for any length of time, so every address that was ever
-/// watched stays readable until this is dropped.
-pub struct HeaderWatch<const HEAD: usize> {
+/// A reader may hold an old ring's address for any length of time, so every ring that there ever
+/// was stays readable until this is dropped.
+pub struct LocklessHeader<const HEAD: usize> {
     header: AtomicPtr<u8>,
-    /// The same as `header`, or null while that does not tell the whole truth.
+    /// The same as `header`, or null while there may be entries that it does not count: during a
+    /// resize, or in the other rings or the backlog of a large CQ.
     trusted: AtomicPtr<u8>,
     /// The present ring, and those before it.
     mappings: Mutex<(Mapping<HEAD>, Vec<Mapping<HEAD>>)>,
 }
 
-impl<const HEAD: usize> HeaderWatch<HEAD> {
+impl<const HEAD: usize> LocklessHeader<HEAD> {
     pub fn new(mapping: Mapping<HEAD>) -> Self {
         Self {
             header: mapping.start.cast_mut().into(),

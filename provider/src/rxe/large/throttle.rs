@@ -18,9 +18,9 @@ use crate::ring::order::Theirs;
 use crate::rxe::completion::SharedCq;
 use crate::rxe::queue::Queue;
 
-pub struct Gate {
+pub struct Throttle {
     /// The producer index as posts know it.
-    pub producer: AtomicU32,
+    pub producer: Arc<AtomicU32>,
     /// The ring as the kernel knows it.
     ring: Queue<0>,
     /// How many more WQEs the kernel may see.
@@ -29,15 +29,15 @@ pub struct Gate {
     qp_handle: u32,
 }
 
-impl Gate {
-    pub(super) fn new(ring: Queue<0>, cq: Arc<SharedCq>, qp_handle: u32) -> Self {
-        Self {
-            producer: ring.outgoing().0.get().into(),
+impl Throttle {
+    pub(super) fn new(ring: Queue<0>, cq: Arc<SharedCq>, qp_handle: u32) -> Result<Self> {
+        Ok(Self {
+            producer: Arc::try_new(ring.outgoing().0.get().into())?,
             ring,
             credit: Mutex::new(BUDGET as u32),
             cq,
             qp_handle,
-        }
+        })
     }
 
     /// Shows the kernel what the credit allows.
@@ -54,11 +54,11 @@ impl Gate {
 
     /// True if it admitted any WQE.
     fn spend(&self, credit: &mut u32) -> bool {
-        let (kernels, _) = self.ring.outgoing();
-        let waiting = (self.ring).distance(kernels.get(), Theirs(&self.producer).get());
+        let (visible, _) = self.ring.outgoing();
+        let waiting = (self.ring).distance(visible.get(), Theirs(&self.producer).get());
         let count = waiting.min(*credit);
         *credit -= count;
-        kernels.advance(self.ring.wrap(kernels.get() + count));
+        visible.advance(self.ring.wrap(visible.get() + count));
         count != 0
     }
 
