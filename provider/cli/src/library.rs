@@ -1,6 +1,6 @@
 //! Finding libferroce.so, and the names under which libibverbs loads it.
 
-use crate::{bundle, cache, system::write_atomically};
+use crate::{cache, system::write_atomically};
 use anyhow::{Context, Result, ensure};
 use ferroce_abi::libibverbs::provider_link_names;
 use std::{
@@ -10,7 +10,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-pub const FILE: &str = "libferroce.so";
+const FILE: &str = "libferroce.so";
 /// libibverbs appends `-rdmavN.so` to a driver's name, where N is its private ABI.
 pub const DRIVER: &str = "libferroce";
 pub const PRELOAD: &str = "libferroce_preload.so";
@@ -29,10 +29,7 @@ impl Library {
             );
             return Ok(Self(named.canonicalize()?));
         }
-        if let Some(unpacked) = bundle::unpack()? {
-            return Ok(Self(unpacked));
-        }
-        let program = env::current_exe().context("cannot read /proc/self/exe")?;
+        let program = env::current_exe()?;
         let beside = program.parent().unwrap_or(Path::new("/"));
         let prefixes = [beside.join(".."), "/usr/local".into(), "/usr".into()];
         let folders = [
@@ -51,8 +48,8 @@ impl Library {
             .map(|folder| folder.join(FILE));
         let found = candidates.find(|file| file.is_file()).with_context(|| {
             format!(
-                "cannot find {FILE}\n  fix: copy it and {PRELOAD} from target/release to {}, or set FERROCE_LIBRARY \
-                 to its path, or run `sudo make install` in the checkout",
+                "cannot find {FILE} (cargo install copies the command only)\n  fix: in a checkout, run `cargo build --release`, \
+                 then copy target/release/{FILE} to {} or set FERROCE_LIBRARY to its path; or run `sudo make install` there",
                 beside.display()
             )
         })?;

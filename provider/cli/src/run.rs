@@ -1,13 +1,11 @@
 //! `ferroce run`: one program on ferroce, with nothing installed.
 
-use crate::{
-    environment::{Choice, Environment},
-    system::become_program,
-};
+use crate::environment::{Choice, Environment};
 use anyhow::Result;
 use std::{
     ffi::{OsStr, OsString},
     io,
+    os::unix::process::CommandExt,
     process::Command,
 };
 
@@ -34,7 +32,7 @@ pub fn run(options: &Options) -> Result<u8> {
 pub fn exec(program: &Program, environment: &Environment) -> Result<u8> {
     let mut command = Command::new(&program.command[0]);
     environment.apply(command.args(&program.command[1..]));
-    let error = become_program(&mut command);
+    let error = command.exec();
     let (message, status) = failed_start(&program.command[0], &error);
     eprint!("{message}");
     Ok(status)

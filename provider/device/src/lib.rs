@@ -10,7 +10,6 @@ mod os;
 mod server;
 mod uverbs;
 
-pub use addresses::Addresses;
 pub use server::serve;
 
 type Result<T> = nix::Result<T>;

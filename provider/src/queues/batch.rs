@@ -17,6 +17,7 @@ impl<D: Driver> Sender<D> {
     }
 
     /// Returns the stage that the batch was at, with its last request finished.
+    #[inline]
     fn finish_draft(&mut self) -> Stage {
         if self.batch.stage == Stage::Drafting
             && let Err(error) = self.finish(self.batch.draft)
@@ -62,6 +63,7 @@ impl<D: Driver> SendQueue<D> {
     }
 
     /// Begins the batch's next request.
+    #[inline]
     pub fn add_request(&self, describe: impl FnOnce() -> Result<Request>) {
         self.sender.while_parked(|sender| {
             if sender.finish_draft() == Stage::Failed {
@@ -75,6 +77,7 @@ impl<D: Driver> SendQueue<D> {
     }
 
     /// Adds to the batch's last request.
+    #[inline]
     pub fn amend_request(&self, step: impl FnOnce(&mut Sender<D>, &mut Draft) -> Result<()>) {
         self.sender.while_parked(|sender| {
             let mut draft = sender.batch.draft;

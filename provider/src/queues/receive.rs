@@ -26,6 +26,7 @@ impl<R: ReceiveRing> ReceiveQueue<R> {
     }
 
     /// `max_sge` is what the program knows the limit as.
+    #[inline]
     pub fn post<'a, W: WorkRequest>(&self, first: &'a W, max_sge: &'static str) -> Posted<'a, W> {
         let mut receiver = self.0.lock();
         let (mut wr, mut may_need_flush) = (first, false);
@@ -60,6 +61,7 @@ impl<R: ReceiveRing> ReceiveQueue<R> {
 
 impl<R: ReceiveRing> Receiver<R> {
     /// Tells whether the ring was empty.
+    #[inline]
     fn push(&mut self, wr: &impl WorkRequest, max_sge: &'static str) -> Result<bool> {
         require!(
             !self.in_reset,

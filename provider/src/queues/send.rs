@@ -74,6 +74,7 @@ impl<D: Driver> Sender<D> {
         }
     }
 
+    #[inline]
     pub fn begin(&mut self, request: Request) -> Result<Draft> {
         let request = self.limits.check_request(request)?;
         self.ring.begin(&request)?;
@@ -104,6 +105,7 @@ impl<D: Driver> Sender<D> {
     }
 
     /// The count of `sges` has been checked.
+    #[inline]
     pub fn set_sges(&mut self, draft: &mut Draft, sges: &[Sge]) -> Result<()> {
         draft.length = check_message_length(total_length(sges))?;
         if draft.opcode == WR_ATOMIC_WRITE {
@@ -113,6 +115,7 @@ impl<D: Driver> Sender<D> {
     }
 
     /// `length` is the sum of the parts, which are not read unless it fits.
+    #[inline]
     pub fn set_inline<'a>(
         &mut self,
         draft: &mut Draft,
@@ -147,6 +150,7 @@ impl<D: Driver> Sender<D> {
             .set_inline(std::iter::once(&value[..]), draft.length)
     }
 
+    #[inline]
     pub fn finish(&mut self, draft: Draft) -> Result<()> {
         require!(
             !draft.lacks_destination,
@@ -172,6 +176,7 @@ impl<D: Driver> SendQueue<D> {
     }
 
     /// `write` takes one request through the steps of the `Sender`, and gives the next one.
+    #[inline]
     pub fn post<'a, W>(
         &self,
         driver: &D::Qp,
@@ -224,6 +229,7 @@ impl<D: Driver> SendQueue<D> {
 
 /// Called once the queue is unlocked, so that other threads can post meanwhile. The result says
 /// whether the requests may need a flush.
+#[inline]
 pub(super) fn ring_doorbell_if_needed(
     driver: &impl DriverQp,
     published: Published,

@@ -1,12 +1,72 @@
-//! When a send needs the doorbell, a system call that costs some thirty times the rest of a post.
+//! Rings the doorbell, and says when a send needs it: it costs some thirty times the rest of a post.
 
 use std::ops::RangeInclusive;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::wqe::SendQueue;
+use super::wqe::{self, STATE_POSTED, SendQueue};
 use crate::abi::rxe::{STATE_PENDING, send::PROGRESS};
 use crate::abi::sys::{IBV_QPT_RC, ibv_qp_type};
+use crate::driver::Published;
+use crate::error::{Errno, Error, Result};
+use crate::kernel::Kernel;
 use crate::ring::from_word;
 use crate::ring::order::{Ownership, after_publishing};
+
+pub struct Doorbell {
+    kernel: Kernel,
+    qp_handle: u32,
+    requester: Requester,
+    /// The last one failed.
+    is_owed: AtomicBool,
+}
+
+impl Doorbell {
+    pub fn new(kernel: Kernel, qp_handle: u32, requester: Requester) -> Self {
+        Self {
+            kernel,
+            qp_handle,
+            requester,
+            is_owed: false.into(),
+        }
+    }
+
+    pub fn ring(&self, queue: &SendQueue) -> Result<Published> {
+        match self.kernel.ring_doorbell(self.qp_handle) {
+            Ok(()) if self.was_ignored(queue) => Ok(Published::MayNeedFlush),
+            Ok(()) => Ok(Published::Running),
+            Err(error) => self.owe(error),
+        }
+    }
+
+    pub fn ring_if_owed(&self) -> Result<()> {
+        if !self.is_owed.swap(false, Relaxed) {
+            return Ok(());
+        }
+        (self.kernel.ring_doorbell(self.qp_handle))
+            .inspect_err(|_| self.is_owed.store(true, Relaxed))
+    }
+
+    /// Such a kernel starts on the oldest WQE inside the doorbell, unless the QP has failed.
+    fn was_ignored(&self, queue: &SendQueue) -> bool {
+        self.requester == Requester::IgnoresFailedQps
+            && (queue.outstanding().next())
+                .is_some_and(|oldest| wqe::progress(oldest).state == STATE_POSTED)
+    }
+
+    /// A published WQE cannot be taken back, so the post stands unless the device is gone.
+    #[cold]
+    fn owe(&self, error: Error) -> Result<Published> {
+        if error.errno == Errno::EIO {
+            return Err(error);
+        }
+        info!(
+            "the doorbell failed and will be rung again: {}",
+            error.cause()
+        );
+        self.is_owed.store(true, Relaxed);
+        Ok(Published::MayNeedFlush)
+    }
+}
 
 /// How the kernel's requester, which works through the send queue, behaves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

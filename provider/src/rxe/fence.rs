@@ -2,7 +2,8 @@
 //!
 //! From Linux 6.1 on, `rxe_wqe_is_fenced` waits for every read that was sent, even one behind the
 //! fenced WQE, or that WQE itself. A retry goes back to the fence, which then waits for a read
-//! that cannot be answered before it. So a fence is left out when it is posted, or lifted later.
+//! that cannot be answered before it. So a fence is left out when it is posted, or lifted later:
+//! at a doorbell, or by `fence_thread`.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -15,7 +16,7 @@ use crate::request::Opcodes;
 use crate::ring::{locked, to_word};
 
 /// What a fence waits for.
-const READS: Opcodes =
+pub const READS: Opcodes =
     Opcodes::of(&[IBV_WR_RDMA_READ, WR_ATOMIC_WRITE, WR_FLUSH]).and(Opcodes::ATOMICS);
 
 /// Put in a WQE's `reserved` field, which the kernel does not read, to end later searches there.
@@ -25,7 +26,10 @@ const NO_READ_AHEAD: u32 = 1;
 pub struct Fences {
     /// Held to set a fence or to lift them, so that none is lifted from a slot's next WQE.
     changing: Mutex<()>,
+    /// The ring may hold a fenced WQE.
     published: AtomicBool,
+    /// It may also hold a read that is fenced, or is behind a fence.
+    read_behind: AtomicBool,
 }
 
 impl Fences {
@@ -47,10 +51,15 @@ impl Fences {
         is_needed
     }
 
-    /// Called after a fenced WQE is published.
-    pub fn note_published(&self) {
+    /// Called after a fenced WQE, or a read behind one, is published.
+    pub fn note_published(&self, read_behind: bool) {
         let _changing = locked(&self.changing);
         self.published.store(true, Relaxed);
+        self.read_behind.fetch_or(read_behind, Relaxed);
+    }
+
+    pub fn may_deadlock(&self) -> bool {
+        self.read_behind.load(Relaxed)
     }
 
     pub fn remain(&self) -> bool {
@@ -58,10 +67,8 @@ impl Fences {
     }
 
     /// Lifts the fences that have no read ahead. If there were any, the doorbell is due.
+    #[cold]
     pub fn lift(&self, queue: &SendQueue) -> bool {
-        if !self.remain() {
-            return false;
-        }
         let _changing = locked(&self.changing);
         let (mut slots, mut lifted) = (queue.outstanding(), false);
         for slot in slots.by_ref() {
@@ -73,7 +80,10 @@ impl Fences {
                 break;
             }
         }
-        self.published.store(slots.any(is_fenced), Relaxed);
+        if !slots.any(is_fenced) {
+            self.published.store(false, Relaxed);
+            self.read_behind.store(false, Relaxed);
+        }
         lifted
     }
 }

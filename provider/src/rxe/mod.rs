@@ -7,6 +7,7 @@ mod connections;
 mod datagram;
 mod doorbell;
 mod fence;
+mod fence_thread;
 mod large;
 mod last_ack;
 mod qp;
@@ -25,7 +26,8 @@ use triomphe::Arc;
 
 use self::attachment::Attachment;
 use self::completion::{Completions, SharedCq};
-use self::doorbell::Requester;
+use self::doorbell::{Doorbell, Requester};
+use self::fence_thread::FenceThread;
 use self::large::{LargeCqs, Pacer};
 use self::qp::RxeQp;
 use self::queue::{Queue, SharedQueue};
@@ -46,6 +48,7 @@ const KERNEL_MAX_CQE: u32 = (1 << 15) - 1;
 pub struct Rxe {
     kernel: Kernel,
     requester: Requester,
+    fence_thread: Arc<FenceThread>,
     large_cqs: Arc<LargeCqs>,
 }
 
@@ -72,6 +75,7 @@ impl Driver for Rxe {
                     device.device_cap_flags_ex & verbs::DEVICE_ATOMIC_WRITE != 0
                 })
             }),
+            fence_thread: Arc::try_new(FenceThread::new(kernel))?,
             large_cqs: Arc::try_new(LargeCqs::default())?,
         })
     }
@@ -160,13 +164,13 @@ impl Driver for Rxe {
             handle: qp.handle,
             qp_num,
             qp_type,
-            requester,
+            doorbell: Doorbell::new(kernel, qp.handle, requester),
             sends: sends.clone(),
             send_state: Arc::try_new(SendState::default())?,
             receives: receives.clone(),
             srq: attached.srq.cloned(),
             connection: None.into(),
-            doorbell_owed: false.into(),
+            fence_thread: self.fence_thread.clone(),
             attachment,
         };
         let [send_pacer, receive_pacer] = driver.attachment.pacers.clone();

@@ -2,24 +2,25 @@
 //! changes of state, and finding out why a request failed.
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use triomphe::Arc;
 
 use super::attachment::Attachment;
 use super::connections::{Connection, Ends};
-use super::doorbell::Requester;
+use super::doorbell::Doorbell;
+use super::fence_thread::FenceThread;
 use super::last_ack;
 use super::queue::SharedQueue;
 use super::receive::ReceiveQueue;
 use super::send::SendState;
 use super::status::FailedReceive;
-use super::wqe::{self, STATE_POSTED, SendQueue};
+use super::wqe::{self, SendQueue};
 use crate::abi::rxe::receive;
 use crate::abi::sys::*;
 use crate::abi::verbs::Completion;
 use crate::driver::{Diagnosis, DriverQp, OldestSend, Published, Queues};
-use crate::error::{Errno, Error, Result};
+use crate::error::Result;
 use crate::kernel::Kernel;
 use crate::regions::LocalKeys;
 use crate::ring::locked;
@@ -31,14 +32,14 @@ pub struct RxeQp {
     pub(super) handle: u32,
     pub(super) qp_num: u32,
     pub(super) qp_type: ibv_qp_type,
-    pub(super) requester: Requester,
+    pub(super) doorbell: Doorbell,
     pub(super) sends: SendQueue,
     pub(super) send_state: Arc<SendState>,
     pub(super) receives: Option<ReceiveQueue>,
     pub(super) srq: Option<SharedQueue<{ receive::DATA }>>,
     /// Of an RC QP, from RTR until RESET.
     pub(super) connection: Mutex<Option<Connection>>,
-    pub(super) doorbell_owed: AtomicBool,
+    pub(super) fence_thread: Arc<FenceThread>,
     pub(super) attachment: Attachment,
 }
 
@@ -47,25 +48,21 @@ impl RxeQp {
         self.sends.is_empty() && self.receives.as_ref().is_none_or(ReceiveQueue::is_empty)
     }
 
-    /// A published WQE cannot be taken back, so the post stands unless the device is gone.
     #[cold]
-    fn doorbell_failed(&self, error: Error) -> Result<Published> {
-        if error.errno == Errno::EIO {
-            return Err(error);
+    fn lift_fences(&self) {
+        let state = &self.send_state;
+        state.fences.lift(&self.sends);
+        if state.fences.may_deadlock()
+            && let Err(error) =
+                FenceThread::add(&self.fence_thread, self.handle, &self.sends, state)
+        {
+            log!(
+                Error,
+                "QP {}: a fenced request may hang until the next post: {}",
+                self.qp_num,
+                error.cause()
+            );
         }
-        info!(
-            "the doorbell failed and will be rung again: {}",
-            error.cause()
-        );
-        self.doorbell_owed.store(true, Relaxed);
-        Ok(Published::MayNeedFlush)
-    }
-
-    /// Such a kernel starts on the oldest WQE inside the doorbell, unless the QP has failed.
-    fn doorbell_was_ignored(&self) -> bool {
-        self.requester == Requester::IgnoresFailedQps
-            && (self.sends.outstanding().next())
-                .is_some_and(|oldest| wqe::progress(oldest).state == STATE_POSTED)
     }
 
     fn may_owe_an_ack(&self) -> bool {
@@ -117,21 +114,15 @@ impl RxeQp {
 }
 
 impl DriverQp for RxeQp {
+    #[inline(never)]
     fn ring_doorbell(&self) -> Result<Published> {
-        self.send_state.fences.lift(&self.sends);
-        match self.kernel.ring_doorbell(self.handle) {
-            Ok(()) if self.doorbell_was_ignored() || self.needs_recheck() => {
-                Ok(Published::MayNeedFlush)
-            }
-            Ok(()) => Ok(Published::Running),
-            Err(error) => self.doorbell_failed(error),
+        if self.send_state.fences.remain() {
+            self.lift_fences();
         }
+        self.doorbell.ring(&self.sends)
     }
 
     fn flush_if_failed(&self, failure_seen: bool) -> Result<bool> {
-        if self.send_state.fences.lift(&self.sends) {
-            self.doorbell_owed.store(true, Relaxed);
-        }
         if failure_seen {
             self.attachment.set_failed(true);
         }
@@ -144,16 +135,11 @@ impl DriverQp for RxeQp {
             return self.kernel.move_qp(self.handle, IBV_QPS_ERR).map(|()| true);
         }
         self.attachment.set_failed(false);
-        if self.doorbell_owed.swap(false, Relaxed) {
-            self.kernel
-                .ring_doorbell(self.handle)
-                .inspect_err(|_| self.doorbell_owed.store(true, Relaxed))?;
-        }
-        Ok(false)
+        self.doorbell.ring_if_owed().map(|()| false)
     }
 
     fn needs_recheck(&self) -> bool {
-        self.send_state.fences.remain()
+        false
     }
 
     fn modify(&self, change: &ib_uverbs_modify_qp) -> Result<()> {

@@ -57,6 +57,7 @@ impl Receives {
 }
 
 impl ReceiveRing for Receives {
+    #[inline]
     fn push(&mut self, wr_id: u64, sges: &[Sge], length: u32) -> Result<bool> {
         let queue = self.ring.recover()?;
         let (producer, consumer) = queue.outgoing();

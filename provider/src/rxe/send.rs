@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use triomphe::Arc;
 
 use super::doorbell::Requester;
-use super::fence::Fences;
+use super::fence::{Fences, READS};
 use super::large::Pacer;
 use super::status::{FailedSend, OVERSIZE_DATAGRAM};
 use super::wqe::{self, FLAGS, SendQueue, SendSlot};
@@ -23,7 +23,10 @@ pub struct Sends {
     /// The WQE being written. Those from the producer index up to it are finished.
     next: u32,
     may_skip_doorbells: bool,
+    /// A fenced WQE may still be ahead of the next one.
+    is_behind_fence: bool,
     has_unpublished_fence: bool,
+    has_unpublished_read_behind_fence: bool,
     /// The port's MTU on a UD QP, and no limit on the others.
     longest: u32,
     kernel: Kernel,
@@ -53,7 +56,9 @@ impl Sends {
             queue,
             pacer,
             may_skip_doorbells: requester.may_skip_doorbells(qp_type),
+            is_behind_fence: false,
             has_unpublished_fence: false,
+            has_unpublished_read_behind_fence: false,
             longest: match qp_type {
                 IBV_QPT_UD => kernel.active_mtu()?,
                 _ => u32::MAX,
@@ -76,6 +81,14 @@ impl Sends {
         }
     }
 
+    #[cold]
+    fn track_fences(&mut self, opcode: u32, is_fenced: bool) {
+        let fences = &self.state.fences;
+        self.has_unpublished_fence |= is_fenced && fences.set(&self.queue, self.next);
+        self.is_behind_fence = self.has_unpublished_fence || fences.remain();
+        self.has_unpublished_read_behind_fence |= self.is_behind_fence && READS.contains(opcode);
+    }
+
     fn slot(&self) -> SendSlot<'_> {
         self.queue.slot(self.next)
     }
@@ -90,6 +103,7 @@ impl Sends {
 }
 
 impl SendRing for Sends {
+    #[inline]
     fn begin(&mut self, request: &Request) -> Result<()> {
         let capacity = self.queue.capacity();
         require!(
@@ -130,8 +144,8 @@ impl SendRing for Sends {
             resid: length,
             ..Default::default()
         });
-        if flags & IBV_SEND_FENCE != 0 {
-            self.has_unpublished_fence |= self.state.fences.set(&self.queue, self.next);
+        if flags & IBV_SEND_FENCE != 0 || self.is_behind_fence {
+            self.track_fences(opcode, flags & IBV_SEND_FENCE != 0);
         }
         if opcode == IBV_WR_SEND_WITH_INV {
             self.state.has_invalidated.store(true, Relaxed);
@@ -153,6 +167,7 @@ impl SendRing for Sends {
         }
     }
 
+    #[inline]
     fn set_sges(&mut self, sges: &[Sge], length: u32) -> Result<()> {
         self.set_transfer(0, length, sges.len() as u32);
         self.slot().write_list::<DATA, _>(sges.iter().copied());
@@ -177,13 +192,15 @@ impl SendRing for Sends {
         self.next = self.queue.outgoing().0.get();
     }
 
+    #[inline]
     fn publish(&mut self) -> Result<Published> {
         let first = self.queue.outgoing().0.get();
         self.queue.outgoing().0.advance(self.next);
         self.pacer.after_publishing();
-        if self.has_unpublished_fence {
+        if self.has_unpublished_fence | self.has_unpublished_read_behind_fence {
             self.has_unpublished_fence = false;
-            self.state.fences.note_published();
+            let read_behind = std::mem::take(&mut self.has_unpublished_read_behind_fence);
+            self.state.fences.note_published(read_behind);
         } else if self.may_skip_doorbells && Requester::will_reach(&self.queue, first, self.next) {
             return Ok(Published::Running);
         }

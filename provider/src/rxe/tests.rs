@@ -184,12 +184,14 @@ proptest! {
                 consume(&queue, |_| model.pop_front());
             }
             shared.fences.lift(&queue);
-            let (mut read_ahead, mut any_fenced) = (false, false);
+            let (mut read_ahead, mut any_fenced, mut read_behind) = (false, false, false);
             for (slot, &(is_read, is_fenced)) in queue.outstanding().zip(&model) {
                 prop_assert_eq!(wqe::head(slot).send_flags == IBV_SEND_FENCE, is_fenced && read_ahead);
                 any_fenced |= is_fenced && read_ahead;
+                read_behind |= any_fenced && is_read;
                 read_ahead |= is_read;
             }
+            prop_assert_eq!(shared.fences.may_deadlock(), read_behind);
             prop_assert_eq!(shared.fences.remain(), any_fenced);
         }
     }

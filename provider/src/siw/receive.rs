@@ -27,6 +27,7 @@ impl Receives {
 }
 
 impl ReceiveRing for Receives {
+    #[inline]
     fn push(&mut self, wr_id: u64, sges: &[Sge], _: u32) -> Result<bool> {
         let (queue, slots) = (&*self.queue, self.slots.view());
         let index = queue.published.load(Relaxed);

@@ -60,6 +60,7 @@ impl Sends {
 }
 
 impl SendRing for Sends {
+    #[inline]
     fn begin(&mut self, request: &Request) -> Result<()> {
         let (queue, flags) = (&*self.queue, request.flags | self.always_set);
         require!(
@@ -104,6 +105,7 @@ impl SendRing for Sends {
     /// iWARP has no datagrams, so validation lets none through.
     fn set_destination(&mut self, _: &Address, _: u32, _: u32) {}
 
+    #[inline]
     fn set_sges(&mut self, sges: &[Sge], _: u32) -> Result<()> {
         let count = sges.len();
         require!(
@@ -155,6 +157,7 @@ impl SendRing for Sends {
         self.next = self.queue.published.load(Relaxed);
     }
 
+    #[inline]
     fn publish(&mut self) -> Result<Published> {
         let (queue, slots) = (&*self.queue, self.queue.slots.view());
         let (first, end) = (queue.published.load(Relaxed), self.next);

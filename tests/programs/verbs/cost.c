@@ -69,7 +69,9 @@ CASE(no_system_call_to_receive_or_poll, .on = BOTH, .vary = EX | SRQ, .kernel_pa
 	PAIR();
 	struct ibv_wc wc;
 	complete_receives(a, 0, 10);
-	/* A receive in an empty ring earns one look at the QP's state; these polls use it up. */
+	/* A receive in an empty ring earns one look at the QP's state; polls or arming use it up. */
+	RECEIVE(b, 0, 0, 100);
+	OK(ibv_req_notify_cq(b->recv_cq, 0));
 	RECEIVE(a, 0, 0, 100);
 	for (int i = 0; i < 3000; i++)
 		EQUAL(poll_some(a->recv_cq, 1, &wc), 0);

@@ -2,6 +2,7 @@
 #include "harness/work.h"
 
 #include <pthread.h>
+#include <sys/stat.h>
 
 static void post_fenced(struct side *a, enum ibv_wr_opcode opcode, uint64_t id, int offset)
 {
@@ -46,6 +47,60 @@ CASE(read_then_fenced_send_then_read, .on = RXE, .vary = EX, SENDS_CAN_WAIT, .st
 	}
 }
 
+/* Nothing is called until the last request has completed, so no call can lift the fence. */
+CASE(fence_is_lifted_while_the_program_sleeps, .on = RXE, .vary = EX, SENDS_CAN_WAIT, .stock_fails = RXE)
+{
+	PAIR(.channel = true, .rnr_timer = 14);
+	for (int round = 0; round < 4; round++) {
+		struct ibv_send_wr *bad, wrs[] = {
+			request(a, IBV_WR_SEND, 0, ONE(a, 0, 8), 1),
+			request(a, IBV_WR_RDMA_READ, 1, ONE(a, 0, 8), 1),
+			request(a, IBV_WR_SEND, 2, ONE(a, 0, 8), 1),
+			request(a, IBV_WR_RDMA_READ, 3, ONE(a, 100, 8), 1),
+		};
+		wrs[0].send_flags = wrs[1].send_flags = 0;
+		wrs[2].send_flags = IBV_SEND_FENCE;
+		OK(ibv_req_notify_cq(a->send_cq, 0));
+		if (round % 2) {
+			for (int i = 0; i < LENGTH(wrs); i++)
+				OK(post_one(a, wrs[i]));
+		} else {
+			CHAIN(wrs, LENGTH(wrs));
+			OK(try_post(a, wrs, &bad));
+		}
+		for (int id = 0; id < 2; id++) {
+			usleep(30000);
+			RECEIVE(b, id, 1000, 100);
+			RECEIVED(b, id);
+		}
+		CHECK(readable(a->channel->fd, patience()));
+		struct ibv_cq *cq;
+		OK(ibv_get_cq_event(a->channel, &cq, &(void *){ 0 }));
+		ibv_ack_cq_events(cq, 1);
+		SENT(a, 3);
+	}
+}
+
+static int thread_count(void)
+{
+	struct stat tasks;
+	OK(stat("/proc/self/task", &tasks));
+	return tasks.st_nlink - 2;
+}
+
+CASE(a_thread_runs_only_while_a_read_is_behind_a_fence, .on = RXE, .vary = EX, .kernel_path = true)
+{
+	PAIR();
+	set_state(b, IBV_QPS_RESET);
+	POST(a, IBV_WR_RDMA_READ, 1, 0, 8);
+	post_fenced(a, IBV_WR_SEND, 2, 0);
+	EQUAL(thread_count(), 1);
+	POST(a, IBV_WR_RDMA_READ, 3, 0, 8);
+	EQUAL(thread_count(), 2);
+	destroy_side(a);
+	EVENTUALLY(thread_count() == 1);
+}
+
 /* The second read holds the credit that its own fence waits for. */
 CASE(fenced_read_behind_a_send, .on = RXE, .vary = EX, SENDS_CAN_WAIT, .stock_fails = RXE)
 {
@@ -65,7 +120,14 @@ static void *receive_and_disconnect(void *side)
 	void *unused;
 	OK(ibv_get_cq_event(b->channel, &cq, &unused));
 	RECEIVED(b, 1);
-	set_state(b, IBV_QPS_ERR);
+	static int round;
+	if (round++ % 4 < 3) {
+		set_state(b, round % 4 == 1 ? IBV_QPS_RESET : IBV_QPS_ERR);
+	} else {
+		OK(ibv_destroy_qp(b->qp));
+		struct ibv_qp_init_attr_ex wanted = qp_request(b);
+		b->qp = MADE(ibv_create_qp_ex(b->context, &wanted));
+	}
 	ibv_ack_cq_events(cq, 1);
 	return NULL;
 }

@@ -104,6 +104,7 @@ macro_rules! work_requests {
 work_requests!(SendWr, RecvWr);
 
 impl SendWr {
+    #[inline]
     pub fn request(&self) -> Result<Request> {
         let ibv_send_wr {
             wr_id,
