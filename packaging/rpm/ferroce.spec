@@ -18,7 +18,8 @@ Suggests:   virtme-ng
 ferroce serves the kernel's software RDMA devices, rxe and siw, to unmodified
 verbs programs. The stock providers remain as the fallback. The ferroce command
 makes devices that come back after a reboot, and finds what is wrong with a
-set-up. It also answers to the name rxe_cfg.
+set-up. Where the kernel has no RDMA, it runs programs on a device in user
+space. It also answers to the name rxe_cfg.
 
 %install
 mkdir -p %{buildroot}

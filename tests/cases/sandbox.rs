@@ -8,7 +8,13 @@ pub fn cases() -> Vec<Case> {
         let body = move || on_host(&format!(". tests/setup/sandbox.sh; {name}")).map(drop);
         Case::host(format!("sandbox::{name}"), body)
     };
-    let slow = ["interrupt", "kill_outright", "failures", "both_types"];
+    let slow = [
+        "interrupt",
+        "kill_outright",
+        "failures",
+        "direct_device",
+        "both_types",
+    ];
     let slow = slow.map(|name| case(name).slow());
     let quick = ["ci_job", "packages_that_depend_on_each_other"].map(case);
     quick.into_iter().chain(slow).collect()

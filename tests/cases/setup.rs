@@ -37,7 +37,11 @@ pub fn cases() -> Vec<Case> {
         "stock_loads_first",
         "future_libibverbs",
     ];
-    let provider = ["run_needs_nothing_installed", "enable_and_disable"];
+    let provider = [
+        "run_needs_nothing_installed",
+        "direct_device_beside_the_kernels",
+        "enable_and_disable",
+    ];
     let areas = [
         ("devices", &devices[..]),
         ("troubles", &troubles),
@@ -67,7 +71,9 @@ pub fn cases() -> Vec<Case> {
             .deadline(600),
         Case::host("setup::lintian", lintian).slow(),
         Case::host("setup::make_install", make_install),
+        Case::host("setup::unpacked_deb", unpacked_deb),
         Case::host("setup::cargo_install", cargo_install).slow(),
+        Case::host("setup::ci_recipe", ci_recipe).slow(),
     ]);
     cases
 }
@@ -139,7 +145,7 @@ fn make_install() -> Result<()> {
     on_host(
         r#"root="$WORK/staged here"
         make -s install DESTDIR="$root" PREFIX=/opt/f
-        [[ $("$root/opt/f/bin/ferroce" run printenv RDMAV_DRIVERS) == /*/libferroce ]]
+        FERROCE_CACHE=$WORK/cache "$root/opt/f/bin/ferroce" doctor --direct
         grep -x 'ExecStart=/opt/f/bin/ferroce start --boot' "$root/opt/f/lib/systemd/system/ferroce.service"
         grep -F 'ferroce add eth0' "$root/opt/f/share/man/man1/ferroce-add.1"
         grep -F -- --gid-index "$root/opt/f/share/bash-completion/completions/ferroce"
@@ -150,13 +156,46 @@ fn make_install() -> Result<()> {
     .map(drop)
 }
 
+/// Runs rping with `$ferroce`, from a folder and a home that hold nothing else.
+const RPING: &str = r#"
+mkdir "$WORK/elsewhere" && cd "$WORK/elsewhere"
+env -i HOME="$PWD" WORK="$PWD" PATH=/usr/bin:/bin FERROCE_LOG=info LD_PRELOAD="$BUILD/guest/announce_listen.so" \
+    "$ferroce" run --private -- bash -ec 'rping -s -C 3 -V &
+        until [[ -e listening ]]; do kill -0 $!; sleep 0.1; done
+        rping -c -a 127.0.0.1 -C 3 -V -v; wait $!' >said 2>&1 || fail "$(<said)"
+said 'is served by ferroce' rdma-ping-2
+"#;
+
+fn unpacked_deb() -> Result<()> {
+    build_packages()?;
+    let unpack =
+        r#"dpkg-deb -x "$BUILD"/dist/*.deb "$WORK/root"; ferroce=$WORK/root/usr/bin/ferroce"#;
+    on_host(&[unpack, RPING].concat()).map(drop)
+}
+
+/// From the last commit. Cargo's own checkout and its build are deleted too.
 fn cargo_install() -> Result<()> {
-    on_host(
-        r#"cargo install --quiet --locked --debug --git "file://$PWD" --root "$WORK" --target-dir "$BUILD/install"
+    let install = r#"git clone --quiet . "$WORK/clone"
         cd "$WORK"
-        exits 0 bin/ferroce status --json
-        FERROCE_LIBRARY=$BUILD/release/libferroce.so exits 0 bin/ferroce run -- printenv RDMAV_DRIVERS
-        said '/release/libferroce$'"#,
+        mkdir cargo
+        for shared in "${CARGO_HOME:-$HOME/.cargo}"/{registry,config.toml}; do [[ ! -e $shared ]] || ln -s "$shared" cargo; done
+        CARGO_HOME=$WORK/cargo cargo install --quiet --locked --git "file://$WORK/clone" --root "$WORK" --target-dir built
+        rm -rf clone cargo built
+        ferroce=$WORK/bin/ferroce"#;
+    on_host(&[install, RPING].concat()).map(drop)
+}
+
+/// The commands of the manual's page, with this checkout's last commit to clone.
+fn ci_recipe() -> Result<()> {
+    on_host(
+        r#"sed -n '/^## In a CI job/,/^```$/p' docs/run.md | sed '1,/^```sh/d; $d' >"$WORK/recipe"
+        tests/need $(sed -n 's/^sudo apt-get install -y //p' "$WORK/recipe")
+        cp tests/setup/hello.c "$WORK"
+        export FERROCE_URL=$PWD FERROCE_CACHE=$WORK/cache
+        unset CARGO_TARGET_DIR
+        cd "$WORK"
+        exits 0 bash -ec "$(grep -v '^sudo ' recipe)"
+        said 'hello over rxe0'"#,
     )
     .map(drop)
 }

@@ -6,7 +6,7 @@ declare -F fail >/dev/null || fail() { echo "$*" >&2 && exit 1; }
 
 # Puts a bare guest back as it booted, with a copy of the build that is quick to start.
 fresh() {
-    [[ -d /opt/built ]] || { mkdir /opt/built && cp /build/release/{ferroce,libferroce.so} /opt/built && ln -s ferroce /opt/built/rxe_cfg; }
+    [[ -d /opt/built ]] || { mkdir /opt/built && cp /build/release/{ferroce,libferroce.so,libferroce_preload.so} /opt/built && ln -s ferroce /opt/built/rxe_cfg; }
     PATH=$PATH:/opt/built
     # The default since Linux 5.16. Before, it was 64 KiB, which the doctor reports.
     ulimit -l 8192

@@ -20,8 +20,7 @@ run_needs_nothing_installed() {
     ferroce add eth0
     same "$(as_user ferroce run -- provider_file rxe0 2>&1 | sed 's/-rdmav.*//; s|.*/||')" libferroce
     served_by librxe.so
-    same "$(ferroce run --direct -- printenv FERROCE_DIRECT)" 1
-    exits 1 ferroce run printenv FERROCE_DIRECT
+    same "$(ferroce run printenv FI_MR_CACHE_MAX_COUNT) $(FI_MR_CACHE_MAX_COUNT=7 ferroce run printenv FI_MR_CACHE_MAX_COUNT)" '0 7'
     exits 42 ferroce run -- sh -c 'exit 42'
     exits 127 ferroce run -- no-such-program
     said 'cannot run no-such-program'
@@ -33,6 +32,40 @@ run_needs_nothing_installed() {
     cp /opt/built/libferroce.so 'a: b'
     FERROCE_LIBRARY='a: b/libferroce.so' exits 0 ./alone run -- ./alone status
     said 'ferroce \(/tmp/work/a: b/libferroce.so\)'
+}
+
+# Commands written for the kernel's device work on the direct one, and send no packet.
+direct_device_beside_the_kernels() {
+    ferroce add --name storage eth0
+    on_direct() { "$@" ibv_devices | grep -q 'storage.*02fe770ce0000001'; }
+    on_kernel() { "$@" ibv_devices | grep storage | grep -qv 02fe770ce0000001; }
+    on_kernel ferroce run --
+    on_direct ferroce run --direct --
+    on_direct env FERROCE_DIRECT=1 ferroce run --
+    on_kernel env FERROCE_DIRECT=1 ferroce run --kernel --
+    on_kernel ferroce run --direct -- ferroce run --kernel --
+    (eval "$(FERROCE_DIRECT=1 ferroce env)" && on_direct && eval "$(ferroce env --kernel)" && on_kernel)
+    exits 0 ferroce run --direct -- ferroce status
+    said '^storage +direct ' '^storage +rxe +eth0 '
+
+    direct() { as_user ferroce run --direct -- "$@"; }
+    received() { cat /sys/class/infiniband/storage/ports/1/hw_counters/rcvd_pkts; }
+    before=$(received)
+    serve_and_connect 'direct ib_write_bw -F -d storage -x 1 -n 10' "direct ib_write_bw -F -d storage -x 1 -n 10 $ADDR"
+    LD_PRELOAD=/build/guest/announce_listen.so WORK=/tmp direct rping -s -a "$ADDR" -C 3 -V &
+    await rm /tmp/listening
+    direct rping -c -a "$ADDR" -C 3 -V
+    wait $!
+    same "$(received)" "$before"
+
+    # A container may see a device in /sys, and lack its node.
+    exits 0 unshare --mount sh -c 'mount -t tmpfs none /dev/infiniband && exec ferroce run -- ibv_devices'
+    said 02fe770ce0000001
+
+    ferroce enable
+    FERROCE_DIRECT=1 FERROCE_LOG=info exits 0 ibv_devinfo
+    said 'FERROCE_DIRECT.*ferroce run'
+    never_said 02fe:770c
 }
 
 enable_and_disable() {
@@ -80,6 +113,7 @@ deb() {
     rping_works as_user
     exits 0 as_user /usr/bin/ferroce doctor
     said 'ferroce serves it \(/usr/lib/.*-linux-gnu/libibverbs/libferroce.so' 'warnings: 0'
+    as_user /usr/bin/ferroce doctor --direct
 
     dpkg -i stock.deb /build/dist/ferroce_*.deb
     wins_in_any_order
@@ -136,6 +170,7 @@ rpm_package() {
     wins_in_any_order
     exits 0 as_user /usr/bin/ferroce doctor
     said 'ferroce serves it \(/usr/lib64/libibverbs/libferroce.so' 'warnings: 0'
+    as_user /usr/bin/ferroce doctor --direct
 
     # The same package, one release on.
     mkdir staged

@@ -25,11 +25,11 @@ ci_job() {
     status=0
     # shellcheck disable=SC2016
     PATH=$PWD/old:$PATH FERROCE_LOG=info WORD='a "b" $c' setsid --wait "$ferroce" sandbox -- sh -c \
-        './hello "$(hostname)" >result; echo "$WORD $1" >/dev/stderr; cat; : >../elsewhere; sleep 999 & exit 42' - "it's" \
+        './hello "$(hostname)" >result; printenv FI_MR_CACHE_MAX_COUNT >>result; echo "$WORD $1" >/dev/stderr; cat; : >../elsewhere; sleep 999 & exit 42' - "it's" \
         <input >>output 2>said || status=$?
     cat said
     same $status 42
-    same "$(<result)" 'hello over rxe0'
+    same "$(<result)" $'hello over rxe0\n0'
     said 'registered with libibverbs' '^a "b" [$]c it.s$'
     cat <(echo earlier) input | cmp - output
     [[ ! -e ../elsewhere ]]
@@ -91,6 +91,13 @@ failures() {
     said 'cannot run no-such-program'
     exits 125 "$ferroce" sandbox --kernel /no/such/kernel -- true
     said 'cannot open /no/such/kernel'
+    nothing_is_left
+}
+
+direct_device() {
+    cc -o hello "$hello" -lrdmacm -libverbs -lpthread
+    exits 0 "$ferroce" sandbox --direct -- sh -c 'ibv_devices && ./hello 192.0.2.1 && ./hello 127.0.0.1'
+    said 'rxe0.*02fe770ce0000001' 'hello over rxe0'
     nothing_is_left
 }
 

@@ -23,8 +23,9 @@ no_module() {
     for command in 'add eth0' doctor; do
         # shellcheck disable=SC2086
         exits 1 ferroce $command
-        said 'module rdma_rxe is missing' 'linux-image-' 'ferroce sandbox'
+        said 'module rdma_rxe is missing' 'fix: run programs on the direct device.*linux-image-.*ferroce sandbox'
     done
+    said 'ok +direct: .* arrived whole'
     [[ ! -e /etc/ferroce ]]
 }
 

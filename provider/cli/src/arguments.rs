@@ -86,6 +86,7 @@ pub enum Action {
     /// Check the set-up, move data over each device, and say how to mend what fails
     #[command(after_help = "Examples:
   ferroce doctor
+  ferroce doctor --direct          the direct device only
   ferroce doctor --listen          on one host, and then
   ferroce doctor --peer 10.0.0.1   on the other
 
@@ -157,7 +158,11 @@ pub enum Internal {
     #[command(hide = true)]
     Probe { device: String },
     #[command(hide = true)]
-    Exercise { device: String },
+    Exercise {
+        device: String,
+        #[arg(long)]
+        direct: bool,
+    },
     #[command(hide = true)]
     LinkNames,
     #[command(hide = true)]

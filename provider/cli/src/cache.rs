@@ -1,5 +1,6 @@
 //! This user's folder for what ferroce can make or fetch again.
 
+use crate::system::{entries, file_name};
 use anyhow::{Context, Result, ensure};
 use std::{
     env, fs,
@@ -37,10 +38,7 @@ pub fn loadable(
     key: impl Hash,
     fill: impl FnOnce(&Path) -> Result<()>,
 ) -> Result<PathBuf> {
-    let mut cache = folder()?;
-    if !is_listable(&cache) {
-        cache = temporary(Path::new("/tmp"))?;
-    }
+    let cache = listable_folder()?;
     let mut hash = DefaultHasher::new();
     (env!("CARGO_PKG_VERSION"), key).hash(&mut hash);
     let entry = cache.join(format!("{kind}-{:016x}", hash.finish()));
@@ -57,6 +55,21 @@ pub fn loadable(
         }
     }
     Ok(entry)
+}
+
+/// The folders of one kind that [`loadable`] has made.
+pub fn loadables(kind: &str) -> Vec<PathBuf> {
+    let mut all = listable_folder().map(entries).unwrap_or_default();
+    all.retain(|entry| file_name(entry).starts_with(&format!("{kind}-")));
+    all
+}
+
+fn listable_folder() -> Result<PathBuf> {
+    let cache = folder()?;
+    match is_listable(&cache) {
+        true => Ok(cache),
+        false => temporary(Path::new("/tmp")),
+    }
 }
 
 fn temporary(parent: &Path) -> Result<PathBuf> {

@@ -1,11 +1,12 @@
 //! Choosing a device, and the variables that put a program on it.
 
 use crate::{
-    direct, libfabric,
+    direct::{self, policy},
+    libfabric,
     library::{self, Library, PRELOAD},
-    system::{device, shell_word},
+    system::{become_program, device, shell_word},
 };
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use ferroce_wire::launch::TOKEN_VARIABLE;
 use std::{
     env,
@@ -31,27 +32,37 @@ pub struct Choice {
 }
 
 /// The variables to set, and with no value those to remove.
+#[derive(Default)]
 pub struct Environment(pub Vec<(OsString, Option<OsString>)>);
 
 impl Environment {
     /// Chooses the device, and lays out the files that it needs.
     pub fn prepare(choice: &Choice) -> Result<Self> {
-        let library = Library::find()?;
         let asked = choice.direct || choice.private || direct::is_selected() && !choice.kernel;
         if !asked && device::any_can_be_opened() {
-            return Ok(Self::kernel(&library.driver_for_user()?));
+            return Ok(Self::kernel(&Library::find()?.driver_for_user()?));
         }
         ensure!(
             !choice.kernel,
             "the kernel has no RDMA device\n  fix: leave out --kernel, make one with `sudo ferroce add NETDEV`, or use `ferroce sandbox`"
         );
-        let environment = Self::direct(&direct::folder::for_user(&library)?, choice.private);
+        let environment = Self::on_direct_device(choice.private)?;
         if !asked && io::stderr().is_terminal() {
             eprintln!(
-                "ferroce: the kernel has no RDMA device, so rxe0 is the direct device (this host only)"
+                "ferroce: the kernel has no RDMA device; using the direct device, which reaches this host only"
             );
         }
         Ok(environment)
+    }
+
+    pub fn on_direct_device(private: bool) -> Result<Self> {
+        if let Err(error) = policy::check() {
+            bail!("{error}\n  fix: {}", policy::FIX);
+        }
+        Ok(Self::direct(
+            &direct::folder::for_user(&Library::find()?)?,
+            private,
+        ))
     }
 
     pub fn kernel(driver: &Path) -> Self {
@@ -162,5 +173,5 @@ pub fn leave_preload() -> Result<()> {
         list(None, "LD_PRELOAD", PRELOAD),
     )])
     .apply(&mut command);
-    Err(command.exec()).context("cannot start again without the preload")
+    Err(become_program(&mut command)).context("cannot start again without the preload")
 }

@@ -1,6 +1,6 @@
 //! Finding libferroce.so, and the names under which libibverbs loads it.
 
-use crate::{cache, system::write_atomically};
+use crate::{bundle, cache, system::write_atomically};
 use anyhow::{Context, Result, ensure};
 use ferroce_abi::libibverbs::provider_link_names;
 use std::{
@@ -10,7 +10,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-const FILE: &str = "libferroce.so";
+pub const FILE: &str = "libferroce.so";
 /// libibverbs appends `-rdmavN.so` to a driver's name, where N is its private ABI.
 pub const DRIVER: &str = "libferroce";
 pub const PRELOAD: &str = "libferroce_preload.so";
@@ -29,7 +29,10 @@ impl Library {
             );
             return Ok(Self(named.canonicalize()?));
         }
-        let program = env::current_exe()?;
+        if let Some(unpacked) = bundle::unpack()? {
+            return Ok(Self(unpacked));
+        }
+        let program = env::current_exe().context("cannot read /proc/self/exe")?;
         let beside = program.parent().unwrap_or(Path::new("/"));
         let prefixes = [beside.join(".."), "/usr/local".into(), "/usr".into()];
         let folders = [
@@ -48,8 +51,8 @@ impl Library {
             .map(|folder| folder.join(FILE));
         let found = candidates.find(|file| file.is_file()).with_context(|| {
             format!(
-                "cannot find {FILE} (cargo install copies the command only)\n  fix: in a checkout, run `cargo build --release`, \
-                 then copy target/release/{FILE} to {} or set FERROCE_LIBRARY to its path; or run `sudo make install` there",
+                "cannot find {FILE}\n  fix: copy it and {PRELOAD} from target/release to {}, or set FERROCE_LIBRARY \
+                 to its path, or run `sudo make install` in the checkout",
                 beside.display()
             )
         })?;

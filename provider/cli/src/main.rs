@@ -4,6 +4,7 @@
 mod output;
 
 mod arguments;
+mod bundle;
 mod cache;
 mod direct;
 mod doctor;
@@ -119,9 +120,9 @@ fn perform_internal(action: Internal) -> Result<u8> {
         Internal::Probe { device } => {
             println!("{}", serde_json::to_string(&probe::open_here(&device))?)
         }
-        Internal::Exercise { device } => println!(
+        Internal::Exercise { device, direct } => println!(
             "{}",
-            serde_json::to_string(&doctor::exercise::run_here(&device)?)?
+            serde_json::to_string(&doctor::exercise::run_here(&device, direct)?)?
         ),
         Internal::LinkNames => {
             ferroce_abi::libibverbs::provider_link_names().for_each(|name| println!("{name}"))

@@ -2,6 +2,7 @@
 //! and a provider that crashes or hangs becomes a finding.
 
 use crate::{
+    environment::Environment,
     library::driver_name,
     system::{file_name, own_command, wait_for},
     verbs::{Context, Unclaimed, loaded_objects},
@@ -65,7 +66,13 @@ pub struct Probe {
 }
 
 pub fn open(device: &str) -> Probe {
-    run(own_command(&["probe", "--", device]).env("FERROCE_LOG", "error"))
+    open_in(device, &Environment::default())
+}
+
+pub fn open_in(device: &str, environment: &Environment) -> Probe {
+    let mut command = own_command(&["probe", "--", device]);
+    environment.apply(&mut command);
+    run(command.env("FERROCE_LOG", "error"))
 }
 
 /// As `open`, with ferroce loaded before any other provider, and saying what it does.
@@ -122,8 +129,6 @@ pub fn open_here(device: &str) -> Probe {
 
 /// Runs a hidden subcommand that prints JSON. Returns that, and its stderr.
 pub fn in_child<T: DeserializeOwned>(command: &mut Command) -> Result<(T, String)> {
-    // The question is about the kernel's device.
-    command.env_remove("FERROCE_DIRECT");
     let mut child = command
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())

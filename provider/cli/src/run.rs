@@ -1,11 +1,13 @@
 //! `ferroce run`: one program on ferroce, with nothing installed.
 
-use crate::environment::{Choice, Environment};
+use crate::{
+    environment::{Choice, Environment},
+    system::become_program,
+};
 use anyhow::Result;
 use std::{
     ffi::{OsStr, OsString},
     io,
-    os::unix::process::CommandExt,
     process::Command,
 };
 
@@ -32,7 +34,7 @@ pub fn run(options: &Options) -> Result<u8> {
 pub fn exec(program: &Program, environment: &Environment) -> Result<u8> {
     let mut command = Command::new(&program.command[0]);
     environment.apply(command.args(&program.command[1..]));
-    let error = command.exec();
+    let error = become_program(&mut command);
     let (message, status) = failed_start(&program.command[0], &error);
     eprint!("{message}");
     Ok(status)

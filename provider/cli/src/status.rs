@@ -1,7 +1,9 @@
 //! `ferroce status`.
 
 use crate::{
-    probe,
+    direct,
+    environment::Environment,
+    probe::{self, Failure, Opened},
     saved::{Entry, SavedList},
     system::{
         device::{self, Device, Driver},
@@ -21,16 +23,18 @@ use tabwriter::TabWriter;
 #[derive(Serialize)]
 struct Status {
     devices: Vec<DeviceStatus>,
+    /// None unless `ferroce run` would use it.
+    direct: Option<DeviceStatus>,
     /// Saved, and not there now.
     absent: Vec<Entry>,
     interfaces: Vec<Interface>,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct DeviceStatus {
     name: String,
     #[serde(rename = "type")]
-    driver: Driver,
+    driver: String,
     interface: Option<String>,
     active: bool,
     /// None if the saved list cannot be read.
@@ -46,12 +50,11 @@ struct DeviceStatus {
 }
 
 fn describe(device: &Device, list: Option<&SavedList>) -> DeviceStatus {
-    let opened = probe::open(&device.name).opened;
     let gids = device.gids();
     let gid = gid::best(&gids);
     DeviceStatus {
         name: device.name.clone(),
-        driver: device.driver,
+        driver: device.driver.to_string(),
         interface: device.netdev().map(str::to_owned),
         active: device.active(),
         saved: list.map(|list| list.has(device)),
@@ -62,13 +65,42 @@ fn describe(device: &Device, list: Option<&SavedList>) -> DeviceStatus {
             gid.map(|gid| gid.index)
         },
         gids,
-        path_mtu: opened.as_ref().ok().map(|opened| opened.path_mtu),
-        provider: opened.as_ref().ok().map(probe::Opened::provider),
-        provider_file: opened
-            .as_ref()
-            .ok()
-            .map(|opened| opened.provider_file.clone()),
-        error: opened.err().map(|failure| failure.to_string()),
+        ..DeviceStatus::as_opened(probe::open(&device.name).opened)
+    }
+}
+
+fn describe_direct() -> DeviceStatus {
+    let name = direct::name();
+    let opened = Environment::on_direct_device(true)
+        .map_err(|error| Failure::Broken(format!("{error:#}")))
+        .and_then(|environment| probe::open_in(&name, &environment).opened);
+    DeviceStatus {
+        name,
+        driver: "direct".into(),
+        interface: Some("lo".into()),
+        active: opened.is_ok(),
+        address: Some(direct::GID.address),
+        gid_index: Some(direct::GID.index),
+        gids: direct::gids(),
+        ..DeviceStatus::as_opened(opened)
+    }
+}
+
+impl DeviceStatus {
+    /// The fields that opening the device shows.
+    fn as_opened(opened: Result<Opened, Failure>) -> Self {
+        match opened {
+            Ok(opened) => Self {
+                path_mtu: Some(opened.path_mtu),
+                provider: Some(opened.provider()),
+                provider_file: Some(opened.provider_file),
+                ..Self::default()
+            },
+            Err(failure) => Self {
+                error: Some(failure.to_string()),
+                ..Self::default()
+            },
+        }
     }
 }
 
@@ -80,15 +112,21 @@ pub fn show(json: bool) -> Result<()> {
             .iter()
             .map(|device| describe(device, list.as_ref()))
             .collect(),
+        direct: direct::is_chosen().then(describe_direct),
         absent: list.unwrap_or_default().absent(&devices),
         interfaces: interface::list()?,
     };
     if json {
         println!("{}", serde_json::to_string_pretty(&status)?);
     } else if status.devices.is_empty() && status.absent.is_empty() {
-        println!("There is no rxe or siw device.");
+        if status.direct.is_some() {
+            print_table(&status)?;
+            println!(
+                "\nThe direct device serves the programs of `ferroce run`, on this host only."
+            );
+        }
         let (cause, fix) = how_to_get_one(&status.interfaces);
-        println!("{cause}\n  fix: {fix}");
+        println!("There is no rxe or siw device: {cause}\n  fix: {fix}");
     } else {
         print_table(&status)?;
     }
@@ -141,14 +179,14 @@ fn print_table(status: &Status) -> io::Result<()> {
         table,
         "DEVICE\tTYPE\tINTERFACE\tSTATE\tADDRESS\tGID-INDEX\tMTU\tSAVED\tPROVIDER"
     )?;
-    for device in &status.devices {
+    for device in status.direct.iter().chain(&status.devices) {
         let provider = match device.provider.zip(device.provider_file.as_ref()) {
             Some((provider, file)) => format!("{provider} ({})", file.display()),
             None => "none (`ferroce doctor` says why)".into(),
         };
         let row = [
             device.name.clone(),
-            device.driver.to_string(),
+            device.driver.clone(),
             cell(device.interface.as_ref()),
             (if device.active { "active" } else { "down" }).into(),
             cell(device.address),

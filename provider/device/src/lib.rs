@@ -10,6 +10,7 @@ mod os;
 mod server;
 mod uverbs;
 
+pub use addresses::Addresses;
 pub use server::serve;
 
 type Result<T> = nix::Result<T>;

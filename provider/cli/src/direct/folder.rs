@@ -13,12 +13,29 @@ use std::{
     path::{Path, PathBuf},
 };
 
+const KIND: &str = "direct";
+
 /// This user's folder. Runs that would lay out the same one share it.
 pub fn for_user(library: &Library) -> Result<PathBuf> {
     let (command, files) = (env::current_exe()?, sysfs::files(&super::name()));
-    cache::loadable("direct", (&command, library, &files), |folder| {
+    let preload = library.preload()?;
+    cache::loadable(KIND, (&command, library, &preload, &files), |folder| {
+        remove_orphans();
         fill(folder, library, &files)
     })
+}
+
+/// Removes the folders of commands that are gone.
+fn remove_orphans() {
+    for folder in cache::loadables(KIND) {
+        if folder
+            .join(COMMAND)
+            .try_exists()
+            .is_ok_and(|exists| !exists)
+        {
+            let _ = fs::remove_dir_all(folder);
+        }
+    }
 }
 
 /// Lays one out in a folder that exists.

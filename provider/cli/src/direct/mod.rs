@@ -1,13 +1,18 @@
 //! The direct device, from the command's side: the folder that leads programs to it, and its process.
 
 pub mod folder;
+pub mod policy;
 pub mod process;
 mod sysfs;
 
-use crate::system::device::{self, Driver};
+use crate::system::{
+    device::{self, Driver},
+    gid::Gid,
+};
 use std::{
     env,
     ffi::{CStr, OsStr},
+    net::Ipv6Addr,
     os::unix::ffi::OsStrExt,
 };
 
@@ -16,6 +21,27 @@ pub const VARIABLE: &str = "FERROCE_DIRECT";
 
 pub fn is_selected() -> bool {
     env::var(VARIABLE).is_ok_and(|value| value.trim() == "1")
+}
+
+/// Whether a plain `ferroce run` would use it.
+pub fn is_chosen() -> bool {
+    is_selected() || !device::any_can_be_opened()
+}
+
+/// The entry of its GID table to give programs.
+pub const GID: Gid = Gid {
+    index: 1,
+    address: ferroce_wire::FIRST_GIDS[1].to_canonical(),
+    live: true,
+};
+
+pub fn gids() -> Vec<Gid> {
+    let entry = |(index, (address, _)): (u8, (Ipv6Addr, _))| Gid {
+        index,
+        address: address.to_canonical(),
+        live: true,
+    };
+    (0..).zip(sysfs::gids()).map(entry).collect()
 }
 
 /// That of the kernel's first rxe device, so that commands written for that one keep working.

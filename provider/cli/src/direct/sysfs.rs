@@ -1,29 +1,24 @@
 //! The files that stand in for the kernel's `/sys` and `/dev`.
 
+use ferroce_device::Addresses;
 use ferroce_wire::{
-    FIRST_GIDS, GUID,
+    GUID,
     launch::{CM_NUMBER, VERBS_NUMBER},
 };
-use nix::ifaddrs::getifaddrs;
+use nix::net::if_::if_indextoname;
 use std::net::Ipv6Addr;
-
-/// As many as the device reports.
-const GID_TABLE_LENGTH: usize = 64;
 
 /// The GID table as a new device fills it: each address, and the name of its interface.
 pub fn gids() -> Vec<(Ipv6Addr, String)> {
-    let mut gids = FIRST_GIDS.map(|gid| (gid, "lo".to_owned())).to_vec();
-    for interface in getifaddrs().into_iter().flatten() {
-        let address = interface.address.and_then(|socket| {
-            let v4 = socket.as_sockaddr_in().map(|v4| v4.ip().to_ipv6_mapped());
-            v4.or(socket.as_sockaddr_in6().map(|v6| v6.ip()))
-        });
-        if let Some(address) = address.filter(|it| gids.iter().all(|(known, _)| known != it)) {
-            gids.push((address, interface.interface_name));
-        }
-    }
-    gids.truncate(GID_TABLE_LENGTH);
-    gids
+    let mut table = Addresses::default();
+    let named = |(gid, index)| {
+        let name = if_indextoname(index).map_or("lo".into(), |it| it.to_string_lossy().into());
+        (gid, name)
+    };
+    (0..)
+        .map_while(|index| table.gid(index))
+        .map(named)
+        .collect()
 }
 
 /// Each file's path, and its one line.
@@ -58,7 +53,7 @@ pub fn files(name: &str) -> Vec<(String, String)> {
             ("node_desc", "ferroce direct"),
             ("node_guid", &guid),
             ("sys_image_guid", &guid),
-            ("fw_ver", env!("CARGO_PKG_VERSION")),
+            ("fw_ver", "0.0.0"),
             ("device/modalias", "ferroce:direct"),
         ],
     );

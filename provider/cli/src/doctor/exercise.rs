@@ -5,10 +5,13 @@ use super::{
     transfer::{self, Control},
 };
 use crate::{
+    direct,
+    environment::Environment,
     probe,
     system::{
         device::{self, Device, Driver},
-        gid, own_command,
+        gid::{self, Gid},
+        own_command,
     },
     verbs::{Context, endpoint::Endpoint},
 };
@@ -17,18 +20,27 @@ use nix::{
     errno::Errno,
     sys::resource::{Resource, getrlimit},
 };
-use std::{
-    io,
-    net::{IpAddr, TcpListener},
-    os::unix::net::UnixStream,
-    thread,
-};
+use std::{io, net::TcpListener, os::unix::net::UnixStream, process::Command, thread};
 
 /// Few programs register less.
 const REGION_BYTES: usize = 2 << 20;
 
 pub fn run(device: &Device) -> Vec<Finding> {
-    let mut command = own_command(&["exercise", "--", &device.name]);
+    in_child(&mut own_command(&["exercise", "--", &device.name]))
+}
+
+pub fn run_direct(name: &str, environment: &Environment, fix: &str) -> Vec<Finding> {
+    let mut command = own_command(&["exercise", "--direct", "--", name]);
+    environment.apply(&mut command);
+    let mut findings = in_child(&mut command);
+    // The kernel's log knows nothing of this device.
+    for finding in &mut findings {
+        finding.fix = finding.fix.take().map(|_| fix.into());
+    }
+    findings
+}
+
+fn in_child(command: &mut Command) -> Vec<Finding> {
     match probe::in_child(command.env("FERROCE_LOG", "error")) {
         Ok((findings, _)) => findings,
         Err(error) => vec![no_data(&format!("{error:#}"))],
@@ -43,8 +55,13 @@ fn no_data(cause: &str) -> Finding {
     )
 }
 
-/// The child's side of `run`.
-pub fn run_here(name: &str) -> Result<Vec<Finding>> {
+/// The child's side of `run` and `run_direct`.
+pub fn run_here(name: &str, direct: bool) -> Result<Vec<Finding>> {
+    if direct {
+        return Ok(vec![both_ends(|control| {
+            over_rxe(control, name, direct::GID)
+        })?]);
+    }
     let device = device::find(name)?;
     let mut findings = vec![locked_memory(&Context::open(name)?)];
     match loop_back(&device) {
@@ -79,33 +96,27 @@ fn locked_memory(context: &Context) -> Finding {
     }
 }
 
-/// Plays both ends, a thread each.
 fn loop_back(device: &Device) -> Result<Finding> {
     let address = device.address().context("it has no address")?;
-    let port = if device.driver == Driver::Siw {
-        TcpListener::bind((address, 0))?.local_addr()?.port()
-    } else {
-        0
-    };
+    if device.driver == Driver::Siw {
+        let free = TcpListener::bind((address, 0))?.local_addr()?;
+        return both_ends(|control| transfer::over_siw(control, device, free));
+    }
+    let gid = gid::best(&device.gids()).context("it has no GID")?;
+    both_ends(|control| over_rxe(control, &device.name, gid))
+}
+
+/// Plays both ends, a thread each.
+fn both_ends(one_end: impl Fn(&mut Control) -> Result<Finding> + Sync) -> Result<Finding> {
     let (near, far) = UnixStream::pair()?;
     thread::scope(|threads| {
-        threads.spawn(|| one_end(device, address, port, Control::new(far, false)));
-        one_end(device, address, port, Control::new(near, true))
+        threads.spawn(|| one_end(&mut Control::new(far, false)));
+        one_end(&mut Control::new(near, true))
     })
 }
 
-fn one_end(device: &Device, address: IpAddr, port: u16, mut control: Control) -> Result<Finding> {
-    if device.driver == Driver::Siw {
-        return transfer::over_siw(&mut control, device, (address, port).into());
-    }
-    let context = Context::open(&device.name)?;
-    let gid = gid::best(&device.gids()).context("it has no GID")?;
-    let outcome = transfer::over_rxe(
-        &mut control,
-        &context,
-        gid,
-        context.path_mtu()?,
-        transfer::LARGE,
-    )?;
+fn over_rxe(control: &mut Control, name: &str, gid: Gid) -> Result<Finding> {
+    let context = Context::open(name)?;
+    let outcome = transfer::over_rxe(control, &context, gid, context.path_mtu()?, transfer::LARGE)?;
     Ok(outcome.map_or_else(|cause| no_data(&cause), |()| transfer::moved()))
 }

@@ -17,6 +17,7 @@ pub fn examine(only: Option<&str>) -> Result<Vec<Finding>> {
     let devices = only.map_or_else(device::list, |name| Ok(vec![device::find(name)?]))?;
     let interfaces = interface::list()?;
     let mut findings = Vec::new();
+    let no_driver = !Driver::ALL.iter().any(|driver| module::has_driver(*driver));
     if interface::in_namespace() {
         findings.extend(namespace(&devices));
     } else if only.is_none() {
@@ -24,16 +25,15 @@ pub fn examine(only: Option<&str>) -> Result<Vec<Finding>> {
     }
     if devices.is_empty() && !super::any_problem(&findings) {
         let (cause, fix) = status::how_to_get_one(&interfaces);
-        let check = if Driver::ALL.iter().any(|driver| module::has_driver(*driver)) {
-            "device"
-        } else {
-            "module"
-        };
+        let check = if no_driver { "module" } else { "device" };
         findings.push(Finding::problem(
             check,
-            format!("there is no device: {cause}"),
+            format!("the kernel has no device: {cause}"),
             fix,
         ));
+    }
+    if no_driver {
+        findings.splice(..0, super::direct::examine());
     }
     let all = device::list()?;
     for device in &devices {

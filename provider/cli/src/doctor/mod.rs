@@ -1,5 +1,6 @@
 //! `ferroce doctor`: what is wrong with the set-up, and the command that mends it.
 
+mod direct;
 pub mod exercise;
 mod local;
 mod machine;
@@ -18,6 +19,9 @@ pub struct Options {
     /// Print the findings as JSON
     #[arg(long)]
     json: bool,
+    /// Check the direct device only, as under `ferroce run` on it
+    #[arg(long, conflicts_with_all = ["pair", "device"])]
+    direct: bool,
     /// Wait for `ferroce doctor --peer` on another host, and test the path to it
     #[arg(long)]
     listen: bool,
@@ -102,6 +106,8 @@ fn any_problem(findings: &[Finding]) -> bool {
 pub fn run(options: &Options) -> Result<u8> {
     let findings = if options.listen || options.peer.is_some() {
         peer::examine(options)
+    } else if options.direct || crate::direct::is_selected() && options.device.is_none() {
+        direct::examine()
     } else {
         machine::examine(options.device.as_deref())?
     };

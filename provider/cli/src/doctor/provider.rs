@@ -14,11 +14,16 @@ use crate::{
 
 const CHECK: &str = "provider";
 
+pub fn missing_libibverbs() -> Option<Finding> {
+    let error = verbs::require_library().err()?;
+    let fix = how_to_install(&[Package::new("libibverbs1", "libibverbs")]);
+    Some(Finding::problem(CHECK, error.to_string(), fix))
+}
+
 /// Also returns what opening the device showed.
 pub fn examine(device: &Device) -> (Finding, Option<Opened>) {
-    if let Err(error) = verbs::require_library() {
-        let fix = how_to_install(&[Package::new("libibverbs1", "libibverbs")]);
-        return (Finding::problem(CHECK, error.to_string(), fix), None);
+    if let Some(finding) = missing_libibverbs() {
+        return (finding, None);
     }
     let probe = probe::open(&device.name);
     let served = |opened: &Opened| {

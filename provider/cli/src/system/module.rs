@@ -101,7 +101,9 @@ pub fn load_driver(driver: Driver) -> Result<()> {
 /// The advice for those who cannot have the driver.
 fn without_module(driver: Driver) -> &'static str {
     match driver {
-        Driver::Rxe => "run programs without it: ferroce sandbox -- CMD",
+        Driver::Rxe => {
+            "run programs on the direct device, which needs no module: ferroce run -- CMD"
+        }
         Driver::Siw => "run programs without it: ferroce sandbox --type siw -- CMD",
     }
 }
@@ -132,7 +134,14 @@ pub fn missing(driver: Driver) -> (String, String) {
     if driver == Driver::Rxe && has_driver(Driver::Siw) {
         fix += "; or use this kernel's SoftiWARP: sudo ferroce add --type siw INTERFACE";
     }
-    (cause, format!("{fix}; or {}", without_module(driver)))
+    let without = without_module(driver);
+    let fix = match driver {
+        Driver::Rxe => format!(
+            "{without}; or, to reach other hosts, {fix}; or try a real rxe in a guest: ferroce sandbox -- CMD"
+        ),
+        Driver::Siw => format!("{fix}; or {without}"),
+    };
+    (cause, fix)
 }
 
 /// `config` is the kernel's build configuration, where the machine has it.
@@ -176,7 +185,7 @@ pub fn supports_namespaces(driver: Driver) -> bool {
 pub fn no_namespaces() -> (String, String) {
     (
         format!("this is a network namespace, and rxe in Linux {} does not support them: it sends and receives in the host's only", kernel_release()),
-        "add the device on the host and share the host's network (docker run --network host), or boot Linux 7.2 or later".into(),
+        "use the direct device (ferroce run --direct -- CMD); or add the device on the host and share the host's network (docker run --network host), or boot Linux 7.2 or later".into(),
     )
 }
 

@@ -1,11 +1,13 @@
 //! This process, and finding, starting and waiting for others.
 
 use anyhow::{Result, ensure};
+use nix::sys::signal::{SigHandler, Signal, signal};
 use std::{
-    env,
+    env, io,
     os::unix::process::CommandExt,
     path::PathBuf,
     process::{Command, Stdio},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
     thread,
     time::{Duration, Instant},
 };
@@ -31,6 +33,30 @@ pub fn own_command(arguments: &[&str]) -> Command {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("ferroce").args(arguments).stdin(Stdio::null());
     command
+}
+
+/// Whether SIGPIPE was ignored when this process began. Rust's runtime overwrites that.
+static SIGPIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
+
+#[used]
+// SAFETY: the loader calls each pointer in this section as a C function, before `main`.
+#[unsafe(link_section = ".init_array")]
+static NOTE_SIGPIPE: extern "C" fn() = {
+    extern "C" fn note() {
+        // SAFETY: ignoring runs no code of ours, and the runtime is about to do the same.
+        let old = unsafe { signal(Signal::SIGPIPE, SigHandler::SigIgn) };
+        SIGPIPE_WAS_IGNORED.store(matches!(old, Ok(SigHandler::SigIgn)), Relaxed);
+    }
+    note
+};
+
+/// Replaces this process with the program, which ignores the signals that our caller ignored.
+pub fn become_program(command: &mut Command) -> io::Error {
+    if SIGPIPE_WAS_IGNORED.load(Relaxed) {
+        // SAFETY: it is one system call, and ignoring runs no code of ours.
+        unsafe { command.pre_exec(|| Ok(signal(Signal::SIGPIPE, SigHandler::SigIgn).map(drop)?)) };
+    }
+    command.exec()
 }
 
 /// Asks until there is an answer, or the time is up.
