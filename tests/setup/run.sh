@@ -80,6 +80,11 @@ the_choice_is_named_on_a_terminal() {
         said 'the kernel has no RDMA device' 'ferroce sandbox'
         exits 125 ferroce run -- ferroce run --kernel -- true
     fi
+    FERROCE_DIRECT=yes exits 0 ferroce run -- true
+    said 'FERROCE_DIRECT is "yes", not 0 or 1'
+    FERROCE_DIRECT=$'1\r' exits 0 script -qec 'ferroce run ibv_devices' /dev/null
+    said $GUID
+    never_said ferroce:
     exits 2 ferroce run --kernel --private -- true
 }
 

@@ -36,7 +36,8 @@ pub fn get() -> &'static Settings {
             Path::join(&[launch::LOG_VARIABLE.to_bytes(), b"=", file]).ok()
         })
         .flatten(),
-        any_tracer: variable(c"FERROCE_DIRECT_PTRACE", |value| value == b"1") == Some(true),
+        any_tracer: variable(c"FERROCE_DIRECT_PTRACE", |value| value.trim_ascii() == b"1")
+            == Some(true),
         log: variable(c"FERROCE_LOG", |level| {
             !matches!(level.trim_ascii(), b"" | b"0")
                 && !level.trim_ascii().eq_ignore_ascii_case(b"off")

@@ -14,13 +14,23 @@ use std::{
     ffi::{CStr, OsStr},
     net::Ipv6Addr,
     os::unix::ffi::OsStrExt,
+    sync::LazyLock,
 };
 
 /// Selects the direct device. `run` and `env` pass it on, so a job's own `ferroce run` stays there.
 pub const VARIABLE: &str = "FERROCE_DIRECT";
 
 pub fn is_selected() -> bool {
-    env::var(VARIABLE).is_ok_and(|value| value.trim() == "1")
+    static SELECTED: LazyLock<bool> = LazyLock::new(|| {
+        let value = env::var_os(VARIABLE).unwrap_or_default();
+        match value.to_string_lossy().trim() {
+            "1" => return true,
+            "" | "0" => {}
+            other => eprintln!("ferroce: {VARIABLE} is {other:?}, not 0 or 1; using 0"),
+        }
+        false
+    });
+    *SELECTED
 }
 
 /// Whether a plain `ferroce run` would use it.
