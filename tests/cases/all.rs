@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use std::sync::{Arc, Mutex, PoisonError};
 
 mod addresses;
+mod direct_command;
 mod layouts;
 mod middleware;
 mod programs;
@@ -24,6 +25,7 @@ fn cases() -> Vec<Case> {
     cases.extend(two_hosts::cases());
     cases.extend(programs::cases());
     cases.extend(addresses::cases());
+    cases.extend(direct_command::cases());
     cases.extend(layouts::cases());
     cases.extend(middleware::cases());
     cases.extend(rdma_core_suite::cases());

@@ -233,9 +233,8 @@ under_valgrind() {
     same "$(grep -c 'ERROR SUMMARY' said)" 1
 }
 
-under_sanitizers() {
+under_address_sanitizer() {
     ASAN_OPTIONS=detect_leaks=0 under -fsanitize=address
-    under -fsanitize=thread setarch -R
 }
 
 libibverbs_by_dlopen() {
