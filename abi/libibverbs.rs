@@ -29,6 +29,7 @@ pub fn provider_link_names() -> impl Iterator<Item = String> {
     all.map(|abi| format!("libferroce-rdmav{abi}.so"))
 }
 
+pub const MATCH_MODALIAS: u8 = 2;
 pub const MATCH_DRIVER_ID: u8 = 3;
 /// The bit of `verbs_qp.comp_mask` that `ibv_qp_to_qp_ex` tests.
 pub const QP_IS_EXTENDED: u32 = 1 << 1;
@@ -44,7 +45,8 @@ pub const QP_WR_FLUSH: usize = QP_WR_ATOMIC_WRITE + 8;
 #[derive(Default)]
 pub struct MatchEntry {
     pub driver_data: usize,
-    pub driver_id: u64,
+    /// A driver id, or the address of a pattern.
+    pub value: u64,
     pub vendor: u16,
     pub device: u16,
     pub kind: u8,

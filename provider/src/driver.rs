@@ -23,6 +23,8 @@ pub const MAX_CQE: u32 = (1 << 22) - 1;
 pub trait Driver: Sized + Send + Sync + 'static {
     const NAME: &CStr;
     const ID: sys::rdma_driver_id;
+    /// A pattern for libibverbs to match a device by, where it has only sysfs and so no driver id.
+    const MODALIAS: Option<&CStr>;
     const ABI_VERSIONS: (u32, u32);
     const MAX_INLINE: u32;
     /// An iWARP QP is connected by the kernel, and only the doorbell knows whether it can send.
@@ -149,6 +151,9 @@ pub trait DriverQp: Send + Sync {
 
     /// Applies `ibv_modify_qp`.
     fn modify(&self, change: &sys::ib_uverbs_modify_qp) -> Result<()>;
+
+    /// Called before each attempt to destroy the QP.
+    fn before_destroy(&self);
 
     /// Whether [`Self::flush_if_failed`] has to be called again soon, even though the QP has not failed.
     fn needs_recheck(&self) -> bool;

@@ -12,6 +12,7 @@ mod error;
 use ferroce_abi as abi;
 
 mod control;
+mod direct;
 mod driver;
 mod entry;
 mod explain;
@@ -43,6 +44,8 @@ extern "C" fn register_drivers() {
     log::configure();
     match library::Library::find() {
         Ok(library) => {
+            // First, since its device has a name that rxe would claim.
+            entry::register::<direct::Direct>(library);
             entry::register::<rxe::Rxe>(library);
             entry::register::<siw::Siw>(library);
             info!(

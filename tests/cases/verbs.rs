@@ -1,7 +1,8 @@
 //! The cases of `tests/programs/verbs`, which lists them itself, with what each needs.
 
-use ferroce_tests::{Case, Guest, Provider, Release, Result, ensure, host};
+use ferroce_tests::{Case, Direct, Guest, Provider, Release, Result, ensure, host};
 use std::process::Command;
+use std::time::Duration;
 
 pub fn cases() -> Vec<Case> {
     match listing() {
@@ -31,6 +32,9 @@ fn cases_of(line: &str) -> Vec<Case> {
     let name = words[0].to_owned();
     let needs = [words[1], words[2]].map(|word| word.parse::<u32>().expect("a version"));
     let marked = |mark| words[3..].contains(&mark);
+    if let Some(topic) = name.strip_prefix("direct::") {
+        return on_direct_device(topic, needs[1], marked);
+    }
     let siw = name.starts_with("siw::");
     let fits = |release: &Release| {
         let [linux, library] = versions(*release);
@@ -64,14 +68,52 @@ fn cases_of(line: &str) -> Vec<Case> {
     vec![case, control.stock().on(&[Release::Debian12]).slow()]
 }
 
+/// The host has the oldest rdma-core, so a case that needs a later one runs in a guest.
+fn on_direct_device(topic: &str, library: u32, marked: impl Fn(&'static str) -> bool) -> Vec<Case> {
+    let command = format!("verbs direct::{topic}");
+    let mut case = Case::direct_script(format!("verbs::{topic}"), &command);
+    if library > versions(Release::Debian12)[1] {
+        case = case.in_guest().on(&[Release::Sid]);
+    }
+    let mut cases = vec![case];
+    if marked("like-stock") && topic.starts_with("random::") {
+        let kernel_command = format!("verbs rxe::{topic}");
+        let like_kernel = move |guest: &mut Guest| {
+            let direct = Direct::Host(Duration::from_secs(600)).run(&command)?.stdout;
+            same_lines(&direct, &transcript(guest, &kernel_command)?)
+        };
+        cases.push(
+            Case::new(format!("direct::like_kernel::{topic}"), like_kernel).on(&[Release::Sid]),
+        );
+    }
+    let paced = |case: Case| {
+        if marked("slow") {
+            case.slow().deadline(3600)
+        } else {
+            case.deadline(600)
+        }
+    };
+    cases.into_iter().map(paced).collect()
+}
+
 fn compare(guest: &mut Guest, command: &str, stock_command: &str) -> Result<()> {
-    // Gathered in the guest first: each small write to the host's folder takes milliseconds.
-    let gathered = |command| format!("trap 'cat transcript' EXIT; {command} >transcript");
-    let ours = guest.run(&gathered(command))?.stdout;
+    let ours = transcript(guest, command)?;
     guest.serve(Provider::Stock);
-    let theirs = guest.run(&gathered(stock_command))?.stdout;
-    ensure!(!theirs.is_empty(), "the case printed nothing to compare");
-    let difference = ours.lines().zip(theirs.lines()).find(|(a, b)| a != b);
-    ensure!(ours == theirs, "ferroce, then stock: {difference:#?}");
+    same_lines(&ours, &transcript(guest, stock_command)?)
+}
+
+/// Gathered in the guest first: each small write to the host's folder takes milliseconds.
+fn transcript(guest: &mut Guest, command: &str) -> Result<String> {
+    let gathered = format!("trap 'cat transcript' EXIT; {command} >transcript");
+    Ok(guest.run(&gathered)?.stdout)
+}
+
+fn same_lines(tested: &str, reference: &str) -> Result<()> {
+    ensure!(!reference.is_empty(), "the case printed nothing to compare");
+    let difference = tested.lines().zip(reference.lines()).find(|(a, b)| a != b);
+    ensure!(
+        tested == reference,
+        "as tested, then the reference: {difference:#?}"
+    );
     Ok(())
 }

@@ -215,6 +215,56 @@ impl<'a, T: Shared> Ring<'a, T> {
     }
 }
 
+/// A ring that keeps its arena mapped, for the one who fills it.
+pub struct OwnedRing<T: 'static> {
+    ring: Ring<'static, T>,
+    offset: u64,
+    _arena: Arc<Arena>,
+}
+
+// SAFETY: it is a shared reference to atomics.
+unsafe impl<T: Shared> Send for OwnedRing<T> {}
+
+impl<T: Shared> OwnedRing<T> {
+    pub fn new(arena: &Arc<Arena>, shape: &Shape) -> Option<Self> {
+        let (
+            offset,
+            Ring {
+                start,
+                mask,
+                stride,
+                ..
+            },
+        ) = (shape.offset.get(), arena.ring::<T>(shape)?);
+        Some(Self {
+            ring: Ring {
+                start,
+                mask,
+                stride,
+                entries: PhantomData,
+            },
+            offset,
+            _arena: arena.clone(),
+        })
+    }
+
+    /// False once the ring has been replaced.
+    #[inline]
+    pub fn is_at(&self, shape: &Shape) -> bool {
+        (self.offset, self.ring.mask) == (shape.offset.get(), shape.mask.get())
+    }
+
+    #[inline]
+    pub fn capacity(&self) -> u32 {
+        self.ring.capacity()
+    }
+
+    #[inline]
+    pub fn at(&self, index: u32) -> (&T, &[U64]) {
+        self.ring.at(index)
+    }
+}
+
 /// A reference into an arena that keeps the arena mapped.
 pub struct Record<T> {
     value: NonNull<T>,

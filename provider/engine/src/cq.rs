@@ -4,6 +4,7 @@
 use ferroce_abi::verbs::Completion;
 
 use crate::arena::{Arena, Padded, Ring, Shape, U32, U64, prefetch};
+use crate::key::Key;
 use crate::sync::{Counter, Hold, Notify, Published};
 
 pub const LANES: usize = 128;
@@ -80,7 +81,7 @@ pub struct Cqe {
     pub qp_num: U32,
     pub src_qp: U32,
     /// The length of a message that has yet to be copied to `address`, which `key` covers.
-    pub inline_length: U32,
+    pub inline_length: Published,
     pub key: U32,
     pub address: U64,
 }
@@ -115,14 +116,19 @@ impl Cqe {
         }
     }
 
-    /// The address and the length of the message that waits here, if its region covers them.
+    /// The region, the address and the length of the message that waits here, if the region
+    /// covers it.
     #[inline]
-    pub fn waiting_message(&self, arena: &Arena, data: &[U64]) -> Option<(u64, usize)> {
+    pub fn waiting_message<'a>(
+        &self,
+        arena: &'a Arena,
+        data: &[U64],
+    ) -> Option<(&'a Key, u64, usize)> {
         let length = Some(self.inline_length.get()).filter(|&length| length != 0)?;
         let (region, address) = (arena.key_entry(self.key.get())?, self.address.get());
         let end = (address.checked_sub(region.address.get())?).checked_add(length.into())?;
         let fits = end <= region.length.get() && length as usize <= size_of_val(data);
-        fits.then_some((address, length as usize))
+        fits.then_some((region, address, length as usize))
     }
 }
 
@@ -189,6 +195,19 @@ impl Cq {
         places.filter_map(|place| Backlog::of(arena, lane_at(arena, place)?))
     }
 
+    /// Whether this process has mapped every lane.
+    pub fn is_mapped(&self, arena: &Arena) -> bool {
+        let mut places = self
+            .places()
+            .map(Published::get)
+            .filter(|&place| place != 0);
+        places.all(|place| {
+            lane_at(arena, place)
+                .and_then(|lane| Backlog::of(arena, lane))
+                .is_some()
+        })
+    }
+
     /// The completions that a poll would find.
     pub fn count(&self, arena: &Arena) -> u32 {
         let all = (self.backlogs(arena)).fold(0, |sum, it| it.count.saturating_add(sum));
@@ -250,7 +269,8 @@ impl Cq {
         Ok(oldest)
     }
 
-    /// Removes up to `limit` CQEs, oldest first, and returns how many. One caller at a time.
+    /// Removes up to `limit` CQEs, oldest first, and returns how many. It stops at one that `sink`
+    /// refuses. One caller at a time.
     ///
     /// A CQE is passed only if the other lanes had none older *after* it was seen. An earlier
     /// completion of the same QP was published before this one, so it cannot be missed.
@@ -258,8 +278,8 @@ impl Cq {
     pub fn take(
         &self,
         arena: &Arena,
-        limit: usize,
-        mut sink: impl FnMut(&Cqe, &[U64]),
+        mut limit: usize,
+        mut sink: impl FnMut(&Cqe, &[U64]) -> bool,
     ) -> Result<usize, Unmapped> {
         let mut taken = 0;
         while taken < limit {
@@ -288,15 +308,17 @@ impl Cq {
                 if rival.is_some_and(|rival| precedes(rival, cqe.ticket.get())) {
                     break;
                 }
-                passed += 1;
                 if cqe.kind.get() == VOID {
                     self.consumed
                         .voids
                         .set(self.consumed.voids.get().saturating_sub(1));
-                } else {
-                    sink(cqe, data);
+                } else if sink(cqe, data) {
                     taken += 1;
+                } else {
+                    limit = taken;
+                    break;
                 }
+                passed += 1;
             }
             backlog.lane.head.set(backlog.head.wrapping_add(passed));
             self.note_consumed((taken - before) as u32);

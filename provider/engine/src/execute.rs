@@ -97,6 +97,17 @@ pub struct Outcome {
     pub srq_event: Option<u32>,
 }
 
+impl Outcome {
+    /// Of a turn that could not begin.
+    pub const BUSY: Self = Self {
+        stop: Stop::Busy,
+        requests: 0,
+        bytes: 0,
+        cq_events: [None; 2],
+        srq_event: None,
+    };
+}
+
 /// How far a turn has come.
 #[derive(Clone, Copy, Default)]
 struct Mark {

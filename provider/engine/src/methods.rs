@@ -10,6 +10,8 @@ pub const IDENTIFY: u32 = 0x1000;
 pub const OPEN_ARENA: u32 = 0x1001;
 /// Takes a QP's number and that of its destination, and gives their [`Route`].
 pub const ROUTE: u32 = 0x1002;
+/// Takes a CQ's handle, and copies the messages that wait in its entries to their buffers.
+pub const PLACE_MESSAGES: u32 = 0x1003;
 
 pub const ATTR_IN: u32 = 0x1000;
 pub const ATTR_OUT: u32 = 0x1001;

@@ -66,6 +66,11 @@ impl SendQueue {
     }
 
     #[inline]
+    pub fn is_all_handed_over(&self) -> bool {
+        self.handed_over.get() == self.producer.get()
+    }
+
+    #[inline]
     pub fn hand_over(&self) {
         self.handed_over.set(self.producer.get());
     }

@@ -5,7 +5,7 @@ use crate::arena::{Arena, U32, U64};
 use crate::cq::Lane;
 use crate::plan::Pieces;
 use crate::qp::ReceiveQueue;
-use crate::sync::{Consumer, Turn, TurnWord};
+use crate::sync::{Consumer, Phase, Turn, TurnWord};
 
 pub const SEATS: usize = 16;
 /// The most requests in a turn.
@@ -65,6 +65,16 @@ pub struct Commit {
 }
 
 impl Seat {
+    /// Begins a turn for an address space. None if the seat is taken.
+    #[inline]
+    pub fn begin(&self, space: u32) -> Option<Turn> {
+        // Before the turn too, or the device might end it as that of a dead relative.
+        if self.space.get() != space && self.turn.get().phase() == Phase::Idle {
+            self.space.set(space);
+        }
+        self.turn.begin().inspect(|_| self.space.set(space))
+    }
+
     #[inline]
     pub fn record(&self, commit: Commit) {
         let journal = &self.journal;

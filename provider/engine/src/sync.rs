@@ -253,15 +253,16 @@ pub struct AttentionWord(AtomicU32);
 impl AttentionWord {
     /// Called after publishing. True if the caller has to ring the doorbell.
     #[inline]
-    pub fn needs_doorbell(&self, wanted: Attention) -> bool {
+    pub fn raise(&self, wanted: Attention) -> bool {
         store_then_load();
-        self.0.load(Relaxed) < wanted as u32
+        let wanted = wanted as u32;
+        self.0.load(Relaxed) < wanted && self.0.fetch_max(wanted, SeqCst) < wanted
     }
 
     /// Only the device calls this, and it looks at the queue once more afterwards.
     pub fn set(&self, attention: Attention) {
-        self.0.store(attention as u32, Relaxed);
-        store_then_load();
+        self.0.swap(attention as u32, SeqCst);
+        exchange_then_load();
     }
 }
 

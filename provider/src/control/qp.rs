@@ -305,6 +305,7 @@ impl<D: Driver> Qp<D> {
 
     pub fn destroy(&self) -> Result<()> {
         let mut destroyed = locked(&self.control);
+        self.driver.before_destroy();
         let events = self.pd.context.destroy(Object::Qp, self.public.handle())?;
         *destroyed = true;
         drop(destroyed);

@@ -6,7 +6,7 @@ use std::ffi::{CStr, c_int, c_void};
 use triomphe::Arc;
 
 use super::foreign::ContextArg;
-use crate::abi::libibverbs::{Device, DeviceOps, MATCH_DRIVER_ID, MatchEntry};
+use crate::abi::libibverbs::{Device, DeviceOps, MATCH_DRIVER_ID, MATCH_MODALIAS, MatchEntry};
 use crate::abi::sys::ibv_context;
 use crate::control::context::Context;
 use crate::driver::Driver;
@@ -15,10 +15,15 @@ use crate::explain;
 use crate::kernel::Kernel;
 use crate::library::Library;
 
-/// Claims the devices of one kernel driver, by its id, and no others.
+/// Claims the devices of one driver. libibverbs tries every provider's ids before any pattern.
 pub fn register<D: Driver>(library: &Library) {
-    let entry = MatchEntry {
-        driver_id: D::ID.into(),
+    let by_pattern = D::MODALIAS.map(|pattern| MatchEntry {
+        value: pattern.as_ptr().expose_provenance() as u64,
+        kind: MATCH_MODALIAS,
+        ..Default::default()
+    });
+    let by_id = MatchEntry {
+        value: D::ID.into(),
         kind: MATCH_DRIVER_ID,
         ..Default::default()
     };
@@ -26,7 +31,12 @@ pub fn register<D: Driver>(library: &Library) {
         name: D::NAME.as_ptr(),
         match_min_abi_version: D::ABI_VERSIONS.0,
         match_max_abi_version: D::ABI_VERSIONS.1,
-        match_table: Box::leak(Box::new([entry, MatchEntry::default()])).as_ptr(),
+        match_table: Box::leak(Box::new([
+            by_id,
+            by_pattern.unwrap_or_default(),
+            MatchEntry::default(),
+        ]))
+        .as_ptr(),
         static_providers: 0,
         match_device: 0,
         alloc_context: alloc_context::<D>,

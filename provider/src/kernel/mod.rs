@@ -3,6 +3,7 @@
 
 mod command;
 mod device;
+mod direct;
 mod doorbell;
 mod memory;
 mod queues;
@@ -12,6 +13,7 @@ mod thread;
 use std::os::fd::RawFd;
 
 pub use device::{Object, Undo};
+pub use direct::close;
 pub use memory::Region;
 pub use queues::{CqSpec, QpSpec, SrqSpec};
 pub use system::{

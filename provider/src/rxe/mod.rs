@@ -55,6 +55,7 @@ pub struct Rxe {
 impl Driver for Rxe {
     const NAME: &CStr = c"ferroce-rxe";
     const ID: rdma_driver_id = RDMA_DRIVER_RXE;
+    const MODALIAS: Option<&CStr> = Some(c"rdma_device:*Nrxe*");
     const ABI_VERSIONS: (u32, u32) = rxe::ABI_VERSIONS;
     const MAX_INLINE: u32 = rxe::MAX_INLINE;
     const IS_IWARP: bool = false;
@@ -68,6 +69,11 @@ impl Driver for Rxe {
     type Srq = SharedQueue<{ rxe::receive::DATA }>;
 
     fn open(kernel: Kernel) -> Result<Self> {
+        if std::env::var_os("FERROCE_DIRECT").is_some_and(|value| value == "1") {
+            info!(
+                "FERROCE_DIRECT=1 selects the direct device only under `ferroce run` or `ferroce env`; this is the kernel's device"
+            );
+        }
         Ok(Self {
             kernel,
             requester: Requester::of(kernel::release(), || {

@@ -138,6 +138,8 @@ impl DriverQp for RxeQp {
         self.doorbell.ring_if_owed().map(|()| false)
     }
 
+    fn before_destroy(&self) {}
+
     fn needs_recheck(&self) -> bool {
         false
     }

@@ -38,6 +38,7 @@ pub struct Siw {
 impl Driver for Siw {
     const NAME: &CStr = c"ferroce-siw";
     const ID: rdma_driver_id = RDMA_DRIVER_SIW;
+    const MODALIAS: Option<&CStr> = Some(c"rdma_device:*Nsiw*");
     const ABI_VERSIONS: (u32, u32) = siw::ABI_VERSIONS;
     const MAX_INLINE: u32 = siw::MAX_INLINE;
     const IS_IWARP: bool = true;

@@ -88,6 +88,8 @@ impl DriverQp for SiwQp {
         Ok(failed)
     }
 
+    fn before_destroy(&self) {}
+
     fn needs_recheck(&self) -> bool {
         false
     }

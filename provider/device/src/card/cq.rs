@@ -15,7 +15,7 @@ use rustc_hash::FxHashMap;
 
 use super::events::Events;
 use super::heap::{Owned, RingBlock};
-use super::{Card, Context, Kind, Region, limits};
+use super::{Card, Context, Kind, limits};
 use crate::{Result, require};
 
 /// A program's lane holds no more. Beyond it the device takes over, whose lane grows as it fills.
@@ -189,7 +189,7 @@ impl Cq {
         }
         for (cqe, data) in wanted() {
             let message = cqe.waiting_message(self.context.arena(), data);
-            if let (Some((address, len)), Some(region)) =
+            if let (Some((_, address, len)), Some(region)) =
                 (message, self.context.region(cqe.key.get()))
             {
                 let bytes: Vec<u8> = data
@@ -211,11 +211,11 @@ impl Cq {
         true
     }
 
-    pub(super) fn place_messages_for(&self, region: &Region) {
+    pub fn place_all_messages(&self, only: Option<u32>) {
         // Only a poller that is stopped or dead takes this long, and it then drops the messages.
         let deadline = Instant::now() + Duration::from_millis(500);
         for lane in self.lanes.borrow().values().chain(&*self.retired.borrow()) {
-            while !self.place_messages(lane, Some(region.key)) && Instant::now() < deadline {
+            while !self.place_messages(lane, only) && Instant::now() < deadline {
                 std::thread::yield_now();
             }
         }

@@ -292,7 +292,7 @@ impl Card {
                     .into_iter()
                     .filter_map(|handle| self.objects.find::<Cq>(handle))
                 {
-                    cq.place_messages_for(region);
+                    cq.place_all_messages(Some(region.key));
                 }
             }
             entry.had_inline.set(0);

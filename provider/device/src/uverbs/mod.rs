@@ -20,7 +20,7 @@ use self::command::Command;
 pub use self::command::Results;
 use crate::addresses::Addresses;
 use crate::card::events::{EventFile, EventKind};
-use crate::card::{Card, Context, Kind, Pd, Region};
+use crate::card::{Card, Context, Cq, Kind, Pd, Region};
 use crate::os::space::Space;
 use crate::require;
 
@@ -239,6 +239,10 @@ impl Call<'_> {
                 let (file, segments) = card.open_arena(&context, command.input(ATTR_IN)?)?;
                 command.output(ATTR_OUT, &segments);
                 command.output_descriptor(ATTR_DESCRIPTOR, file);
+            }
+            (UVERBS_OBJECT_DEVICE, methods::PLACE_MESSAGES) => {
+                let cq = card.objects.get::<Cq>(&context, command.input(ATTR_IN)?)?;
+                cq.place_all_messages(None);
             }
             (UVERBS_OBJECT_DEVICE, methods::IDENTIFY) => {
                 let space = self.space()?;

@@ -77,7 +77,8 @@ static const char *full_name(const struct verbs_case *c, enum device device)
 {
 	static char name[200];
 	const char *file = basename(c->file);
-	snprintf(name, sizeof name, "%s::%.*s::%s", device == SIW ? "siw" : "rxe",
+	snprintf(name, sizeof name, "%s::%.*s::%s",
+		 device == SIW ? "siw" : device == DIRECT ? "direct" : "rxe",
 		 (int)strcspn(file, "."), file, c->name);
 	return name;
 }
@@ -85,6 +86,9 @@ static const char *full_name(const struct verbs_case *c, enum device device)
 static bool run_variant(const struct verbs_case *c, enum device device, unsigned variant)
 {
 	run.siw = device == SIW;
+	run.direct = device == DIRECT;
+	if (run.direct)
+		run.kernel = LINUX(99, 0);
 	run.ex = variant & EX;
 	run.srq = variant & SRQ;
 	run.type = variant & UC ? IBV_QPT_UC : variant & UD ? IBV_QPT_UD : IBV_QPT_RC;
@@ -130,17 +134,16 @@ static void list_case(const struct verbs_case *c, enum device device)
 	int min_linux = device == SIW && c->siw_min_linux ? c->siw_min_linux : c->min_linux;
 	/* libsiw has no extended calls, so failing such a case says nothing about it. */
 	bool stock_fails = c->stock_fails & device && !(device == SIW && c->with & EX);
-	printf("%s %d %d%s%s%s%s\n", full_name(c, device), min_linux, c->min_library,
-	       c->slow ? " slow" : "", c->kernel_path ? " kernel-path" : "",
-	       c->like_stock ? " like-stock" : "", stock_fails ? " stock-fails" : "");
+	printf("%s %d %d%s%s%s\n", full_name(c, device), min_linux, c->min_library,
+	       c->slow ? " slow" : "", c->like_stock ? " like-stock" : "", stock_fails ? " stock-fails" : "");
 }
 
 static bool obey(const char *argument)
 {
 	bool listing = !strcmp(argument, "--list");
 	for (const struct verbs_case *c = cases; c; c = c->next)
-		for (enum device device = RXE; device <= SIW; device++) {
-			if (!(c->on & device))
+		for (enum device device = RXE; device <= DIRECT; device *= 2) {
+			if (!((c->on | (c->on & RXE && !c->kernel_path ? DIRECT : 0)) & device))
 				continue;
 			if (listing)
 				list_case(c, device);

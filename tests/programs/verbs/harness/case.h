@@ -10,7 +10,8 @@
 #include <string.h>
 #include <unistd.h>
 
-enum device { RXE = 1, SIW = 2, BOTH = RXE | SIW };
+/* A case for RXE also runs on the direct device, unless it is marked `kernel_path`. */
+enum device { RXE = 1, SIW = 2, BOTH = RXE | SIW, DIRECT = 4 };
 
 /* A case runs once for each combination of the variants it names, each in a new process. */
 enum variant {
@@ -56,10 +57,10 @@ void register_case(struct verbs_case *c);
 
 /* What this process was started to test. */
 extern struct run {
-	bool siw, ex, srq, stock;
+	bool siw, direct, ex, srq, stock;
 	enum ibv_qp_type type;
 	const char *device; /* its name, if not the first of its kind */
-	int kernel; /* LINUX(major, minor) */
+	int kernel; /* LINUX(major, minor); on the direct device, later than any */
 } run;
 
 __attribute__((noreturn, format(printf, 3, 4)))

@@ -11,6 +11,7 @@ void check_provider(struct ibv_context *context)
 	const char *expected = !run.stock ? "libferroce" : run.siw ? "libsiw" : "librxe";
 	if (!strstr(basename(library.dli_fname), expected))
 		FAIL("%s serves the device, not %s", library.dli_fname, expected);
+	EQUAL(be64toh(ibv_get_device_guid(context->device)) == 0x02fe770ce0000001, run.direct);
 }
 
 struct ibv_context *open_device(void)

@@ -1,0 +1,104 @@
+//! This process as the direct device's executor: who it is, and its copies.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::mem::MaybeUninit;
+use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
+
+use ferroce_engine::arena::{U32, U64, address_of};
+use ferroce_engine::plan::{Direction, Plan};
+use memmap2::{MmapOptions, MmapRaw};
+
+use crate::error::{Errno, Result};
+
+/// The number by which the device knows this address space. A forked child finds it zero.
+pub struct SpaceId(MmapRaw);
+
+impl SpaceId {
+    pub fn new() -> Result<Self> {
+        let page = MmapOptions::new().len(size_of::<U32>()).map_anon();
+        let page = MmapRaw::from(page.or(Err(Errno::ENOMEM))?);
+        // SAFETY: the page is ours, and zeros are valid in it.
+        Errno::result(unsafe {
+            libc::madvise(page.as_mut_ptr().cast(), page.len(), libc::MADV_WIPEONFORK)
+        })?;
+        Ok(Self(page))
+    }
+
+    #[inline]
+    pub fn word(&self) -> &U32 {
+        // SAFETY: the page lives as long as `self`, and holds only this atomic.
+        unsafe { &*self.0.as_ptr().cast() }
+    }
+}
+
+/// The calling thread's id. `space` tells a forked child from its parent.
+pub fn thread_id(space: u32) -> u32 {
+    thread_local!(static KNOWN: Cell<(u32, u32)> = const { Cell::new((0, 0)) });
+    if KNOWN.get().0 != space {
+        KNOWN.set((space, nix::unistd::gettid().as_raw() as u32));
+    }
+    KNOWN.get().1
+}
+
+/// How often another task has been given this thread's processor.
+pub fn preemptions() -> i64 {
+    let mut usage = MaybeUninit::<libc::rusage>::zeroed();
+    // SAFETY: the structure is the call's own, and zeros are valid in it.
+    unsafe {
+        libc::getrusage(libc::RUSAGE_THREAD, usage.as_mut_ptr());
+        usage.assume_init().ru_nivcsw
+    }
+}
+
+/// Makes a turn's copy, and returns how many bytes that was with the guard's.
+///
+/// # Safety
+///
+/// The local pieces are in an arena, or in regions that this address space has registered.
+pub unsafe fn copy(pid: u32, plan: &Plan<'_>) -> nix::Result<usize> {
+    let call = match plan.direction {
+        Direction::ToResponder => libc::SYS_process_vm_writev,
+        Direction::FromResponder => libc::SYS_process_vm_readv,
+    };
+    let (local, remote) = (plan.local.iovecs(), plan.remote.iovecs());
+    // SAFETY: both lists are `iovec`s, and the program gave their memory to the device.
+    let copied = unsafe {
+        libc::syscall(
+            call,
+            pid,
+            local.as_ptr(),
+            local.len(),
+            remote.as_ptr(),
+            remote.len(),
+            0_usize,
+        )
+    };
+    Errno::result(copied).map(|copied| copied as usize)
+}
+
+/// Copies `length` bytes from `address` to byte `at` of `words`, if they fit.
+///
+/// # Safety
+///
+/// The bytes are in an arena, or in a region that this address space has registered.
+#[inline]
+pub unsafe fn gather(address: u64, length: usize, words: &[U64], at: usize) {
+    if at.saturating_add(length) <= size_of_val(words) {
+        let to = with_exposed_provenance_mut::<u8>(address_of(words) as usize + at);
+        // SAFETY: the caller's promise, and atomics may be written through a shared reference.
+        unsafe { to.copy_from(with_exposed_provenance(address as usize), length) };
+    }
+}
+
+/// Copies the first `length` bytes of `words` to `address`.
+///
+/// # Safety
+///
+/// Those bytes are in a region that this address space has registered for writing.
+#[inline]
+pub unsafe fn scatter(words: &[U64], address: u64, length: usize) {
+    let to = with_exposed_provenance_mut::<u8>(address as usize);
+    // SAFETY: the caller's promise.
+    unsafe { to.copy_from(words.as_ptr().cast(), length.min(size_of_val(words))) };
+}

@@ -1,0 +1,90 @@
+//! Tells a stream of requests, which gains from going many to a turn, from a request that its
+//! program waits for.
+
+use nix::time::ClockId;
+
+use crate::kernel;
+
+/// Posts further apart than this, in nanoseconds, are no stream.
+const LONGEST_GAP: u64 = 5_000;
+/// How many posts in a row, with no poll between them, start a stream: at first, and at most.
+const FIRST_PATIENCE: u32 = 8;
+const MOST_PATIENCE: u32 = 1 << 14;
+/// A stream ends after this many batches in a row that a poll cut off at one request.
+const MOST_SINGLES: u32 = 4;
+
+/// What a QP has seen so far.
+#[derive(Clone, Copy, Default)]
+pub struct Activity {
+    /// Of its two CQs.
+    pub polls: u32,
+    /// The times that the device executed what the poster had put off.
+    pub picked_up: u32,
+    /// When this process last executed any of its requests.
+    pub last_run: u64,
+}
+
+pub struct Stream {
+    running: bool,
+    streak: u32,
+    patience: u32,
+    singles: u32,
+    /// The last batch had one post.
+    single: bool,
+    before: Activity,
+}
+
+pub fn now() -> u64 {
+    kernel::now(ClockId::CLOCK_MONOTONIC)
+}
+
+impl Stream {
+    pub fn new() -> Self {
+        Self {
+            running: false,
+            streak: 0,
+            patience: FIRST_PATIENCE,
+            singles: 0,
+            single: false,
+            before: Activity::default(),
+        }
+    }
+
+    /// Notes a post, which may be `behind` requests that wait. True if it is part of a stream.
+    #[inline]
+    pub fn includes_post(&mut self, behind: bool, activity: impl FnOnce() -> Activity) -> bool {
+        if self.running && behind {
+            self.single = false;
+        } else {
+            self.judge(activity(), now);
+        }
+        self.running
+    }
+
+    #[inline]
+    fn judge(&mut self, activity: Activity, now: impl FnOnce() -> u64) {
+        let before = std::mem::replace(&mut self.before, activity);
+        let polled = activity.polls != before.polls;
+        let paused = || now().saturating_sub(activity.last_run) > LONGEST_GAP;
+        if self.running {
+            self.singles = if self.single { self.singles + 1 } else { 0 };
+            // The program stopped posting and did not poll in time, so its last requests were late.
+            let late = activity.picked_up != before.picked_up;
+            self.patience = match late {
+                true => (self.patience * 4).min(MOST_PATIENCE),
+                false => (self.patience - 1).max(FIRST_PATIENCE),
+            };
+            self.running = !(late || self.singles == MOST_SINGLES || paused());
+        } else {
+            self.streak = if polled || paused() {
+                0
+            } else {
+                self.streak + 1
+            };
+            if self.streak >= self.patience {
+                (self.running, self.streak, self.singles) = (true, 0, 0);
+            }
+        }
+        self.single = true;
+    }
+}
