@@ -19,6 +19,14 @@ pub struct Error {
 #[derive(Debug)]
 struct Cause(String);
 
+impl Cause {
+    #[cold]
+    #[inline(never)]
+    fn if_logged(describe: impl FnOnce() -> String) -> Option<Box<Self>> {
+        log::enabled(Level::Error).then(|| Box::new(Self(describe())))
+    }
+}
+
 /// An [`Error`] from an errno's name and a format string, which is not used unless it is logged.
 macro_rules! error {
     ($errno:ident, $($cause:tt)+) => {
@@ -37,10 +45,13 @@ macro_rules! require {
 }
 
 impl Error {
-    #[cold]
-    #[inline(never)]
+    /// The errno stays in the caller, where the compiler can see that this is no `Ok`.
+    #[inline]
     pub fn new(errno: Errno, cause: impl FnOnce() -> String) -> Self {
-        Self::from(errno).explain(|_| Some(cause()))
+        Self {
+            errno,
+            cause: Cause::if_logged(cause),
+        }
     }
 
     /// Gives a cause to an error that has none. `diagnose` runs only when the log is on, so it

@@ -14,7 +14,7 @@ use crate::driver::Driver;
 use crate::error::{Error, Result};
 use crate::explain;
 use crate::queues::{Sender, Side, WorkRequest};
-use crate::request::Request;
+use crate::request::{Operands, Request};
 
 /// As on hardware, it may be null, and so may the list.
 type BadWr<'a, 'b, W> = Option<&'b mut MaybeUninit<Option<&'a W>>>;
@@ -24,17 +24,41 @@ pub extern "C" fn post_send<'a, D: Driver>(
     list: Option<&'a SendWr>,
     bad_wr: BadWr<'a, '_, SendWr>,
 ) -> c_int {
-    let refused = list.and_then(|first| {
-        let write = |sender: &mut _, wr: &'a SendWr| write_send(qp, sender, wr).map(|()| wr.next());
-        let posted = qp.sends.post(&qp.driver, first, write);
-        qp.after_post(Side::Send, posted.may_need_flush);
-        posted.refused
-    });
-    finish("ibv_post_send", qp, refused, bad_wr)
+    let Some(first) = list else {
+        return accepted(bad_wr);
+    };
+    let write = |sender: &mut _, wr: &'a SendWr| write_send(qp, sender, wr).map(|()| wr.next());
+    let posted = qp.sends.post(&qp.driver, first, write);
+    qp.after_post(Side::Send, posted.may_need_flush);
+    match posted.refused {
+        None => accepted(bad_wr),
+        Some((wr, error)) => refused("ibv_post_send", qp, wr, error, bad_wr),
+    }
 }
 
 fn write_send<D: Driver>(qp: &Qp<D>, sender: &mut Sender<D>, wr: &SendWr) -> Result<()> {
-    let request = wr.request()?;
+    match wr.request()? {
+        request @ Request {
+            operands: Operands::None | Operands::Remote { .. },
+            ..
+        } => write_request(qp, sender, wr, request),
+        _ => write_rare_send(qp, sender, wr),
+    }
+}
+
+/// Atomics and binds are compiled apart, so that their operands take no registers from the rest.
+#[inline(never)]
+fn write_rare_send<D: Driver>(qp: &Qp<D>, sender: &mut Sender<D>, wr: &SendWr) -> Result<()> {
+    write_request(qp, sender, wr, wr.request()?)
+}
+
+#[inline(always)]
+fn write_request<D: Driver>(
+    qp: &Qp<D>,
+    sender: &mut Sender<D>,
+    wr: &SendWr,
+    request: Request,
+) -> Result<()> {
     let mut draft = sender.begin(request)?;
     if draft.lacks_destination {
         // SAFETY: only a request to a UD QP lacks one.
@@ -59,12 +83,21 @@ pub extern "C" fn post_recv<'a, D: Driver>(
     list: Option<&'a RecvWr>,
     bad_wr: BadWr<'a, '_, RecvWr>,
 ) -> c_int {
-    let refused = list.and_then(|first| {
-        let posted = qp.receives.post(first, "max_recv_sge");
-        qp.after_post(Side::Receive, posted.may_need_flush);
-        (posted.refused).map(|(wr, error)| (wr, qp.explain_refused_receive(error)))
-    });
-    finish("ibv_post_recv", qp, refused, bad_wr)
+    let Some(first) = list else {
+        return accepted(bad_wr);
+    };
+    let posted = qp.receives.post(first, "max_recv_sge");
+    qp.after_post(Side::Receive, posted.may_need_flush);
+    match posted.refused {
+        None => accepted(bad_wr),
+        Some((wr, error)) => refused(
+            "ibv_post_recv",
+            qp,
+            wr,
+            qp.explain_refused_receive(error),
+            bad_wr,
+        ),
+    }
 }
 
 /// An SRQ does not fail with its QPs, so it never needs a flush.
@@ -73,27 +106,34 @@ pub extern "C" fn post_srq_recv<'a, D: Driver>(
     list: Option<&'a RecvWr>,
     bad_wr: BadWr<'a, '_, RecvWr>,
 ) -> c_int {
-    let refused = list
-        .and_then(|first| srq.receives.post(first, "max_sge").refused)
-        .map(|(wr, error)| (wr, explain::full_queue(error, "max_wr", srq.capacity())));
-    finish("ibv_post_srq_recv", srq, refused, bad_wr)
+    match list.and_then(|first| srq.receives.post(first, "max_sge").refused) {
+        None => accepted(bad_wr),
+        Some((wr, error)) => {
+            let error = explain::full_queue(error, "max_wr", srq.capacity());
+            refused("ibv_post_srq_recv", srq, wr, error, bad_wr)
+        }
+    }
 }
 
-fn finish<'a, W: WorkRequest>(
-    verb: &str,
-    queue: &dyn Display,
-    refused: Option<(&'a W, Error)>,
-    bad_wr: BadWr<'a, '_, W>,
-) -> c_int {
+fn accepted<W>(bad_wr: BadWr<'_, '_, W>) -> c_int {
     if let Some(bad_wr) = bad_wr {
-        bad_wr.write(refused.as_ref().map(|&(wr, _)| wr));
+        bad_wr.write(None);
     }
-    refused.map_or(0, |(wr, error)| report(verb, queue, wr.wr_id(), error))
+    0
 }
 
 #[cold]
-fn report(verb: &str, queue: &dyn Display, wr_id: u64, error: Error) -> c_int {
-    error.report(verb, &format_args!("{queue}, wr_id {wr_id}"))
+fn refused<'a, W: WorkRequest>(
+    verb: &str,
+    queue: &dyn Display,
+    wr: &'a W,
+    error: Error,
+    bad_wr: BadWr<'a, '_, W>,
+) -> c_int {
+    if let Some(bad_wr) = bad_wr {
+        bad_wr.write(Some(wr));
+    }
+    error.report(verb, &format_args!("{queue}, wr_id {}", wr.wr_id()))
 }
 
 /// Binds a type 1 window, whose new key the provider chooses. libibverbs finds the provider by the

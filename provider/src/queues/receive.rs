@@ -1,6 +1,7 @@
 //! Posting receives, to a QP or to an SRQ.
 
 use super::{Posted, WorkRequest};
+use crate::abi::verbs::Sge;
 use crate::driver::ReceiveRing;
 use crate::error::{Errno, Result};
 use crate::request::total_length;
@@ -26,7 +27,7 @@ impl<R: ReceiveRing> ReceiveQueue<R> {
     }
 
     /// `max_sge` is what the program knows the limit as.
-    #[inline]
+    #[inline(always)]
     pub fn post<'a, W: WorkRequest>(&self, first: &'a W, max_sge: &'static str) -> Posted<'a, W> {
         let mut receiver = self.0.lock();
         let (mut wr, mut may_need_flush) = (first, false);
@@ -61,23 +62,30 @@ impl<R: ReceiveRing> ReceiveQueue<R> {
 
 impl<R: ReceiveRing> Receiver<R> {
     /// Tells whether the ring was empty.
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, wr: &impl WorkRequest, max_sge: &'static str) -> Result<bool> {
         require!(
             !self.in_reset,
             EINVAL,
             "the QP is in RESET; move it to INIT before posting receives"
         );
-        let sges = wr.sges(self.max_sge, max_sge)?;
-        let total = total_length(sges);
-        require!(
-            total <= u32::MAX.into(),
-            EINVAL,
-            "the SGEs add up to {total} bytes, which is 4 GiB or more"
-        );
-        // A buffer may be longer than any message, but the kernel counts in an `int`.
-        let length = total.min(i32::MAX as u64) as u32;
         let ring = self.ring.as_mut().ok_or(Errno::ENOMEM)?;
-        ring.push(wr.wr_id(), sges, length)
+        match wr.sges(self.max_sge, max_sge)? {
+            // Compiled apart, with no loops.
+            [only] => push_sges(ring, wr.wr_id(), std::slice::from_ref(only)),
+            sges => push_sges(ring, wr.wr_id(), sges),
+        }
     }
+}
+
+#[inline(always)]
+fn push_sges(ring: &mut impl ReceiveRing, wr_id: u64, sges: &[Sge]) -> Result<bool> {
+    let total = total_length(sges);
+    require!(
+        total <= u32::MAX.into(),
+        EINVAL,
+        "the SGEs add up to {total} bytes, which is 4 GiB or more"
+    );
+    // A buffer may be longer than any message, but the kernel counts in an `int`.
+    ring.push(wr_id, sges, total.min(i32::MAX as u64) as u32)
 }

@@ -74,7 +74,7 @@ impl<D: Driver> Sender<D> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn begin(&mut self, request: Request) -> Result<Draft> {
         let request = self.limits.check_request(request)?;
         self.ring.begin(&request)?;
@@ -105,11 +105,20 @@ impl<D: Driver> Sender<D> {
     }
 
     /// The count of `sges` has been checked.
-    #[inline]
+    #[inline(always)]
     pub fn set_sges(&mut self, draft: &mut Draft, sges: &[Sge]) -> Result<()> {
+        match sges {
+            // Compiled apart, with no loops.
+            [only] => self.write_sges(draft, std::slice::from_ref(only)),
+            _ => self.write_sges(draft, sges),
+        }
+    }
+
+    #[inline(always)]
+    fn write_sges(&mut self, draft: &mut Draft, sges: &[Sge]) -> Result<()> {
         draft.length = check_message_length(total_length(sges))?;
         if draft.opcode == WR_ATOMIC_WRITE {
-            return self.set_atomic_write_value(*draft, sges);
+            return self.set_atomic_write_value(sges, draft.length, draft.fenced);
         }
         self.ring.set_sges(sges, draft.length)
     }
@@ -129,10 +138,10 @@ impl<D: Driver> Sender<D> {
     /// The kernel takes an atomic write's value from the entry, never from an SGE.
     #[cold]
     #[inline(never)]
-    fn set_atomic_write_value(&mut self, draft: Draft, sges: &[Sge]) -> Result<()> {
-        check_operand_length(draft.opcode, draft.length)?;
+    fn set_atomic_write_value(&mut self, sges: &[Sge], length: u32, fenced: bool) -> Result<()> {
+        check_operand_length(WR_ATOMIC_WRITE, length)?;
         require!(
-            !draft.fenced,
+            !fenced,
             EINVAL,
             "an atomic write's value is read when it is posted, so it cannot wait for a fence"
         );
@@ -146,8 +155,7 @@ impl<D: Driver> Sender<D> {
                 .map_err(|fault| error!(EINVAL, "{}", explain::key_fault(*sge, fault)))?;
             kernel::read_own_memory(address, part)?;
         }
-        self.ring
-            .set_inline(std::iter::once(&value[..]), draft.length)
+        self.ring.set_inline(std::iter::once(&value[..]), length)
     }
 
     #[inline]

@@ -108,6 +108,7 @@ pub struct Limits {
 }
 
 impl Limits {
+    #[inline(always)]
     pub fn check_request(&self, request: Request) -> Result<Request> {
         let (Request { opcode, flags, .. }, qp_type) = (request, self.qp_type);
         require!(
@@ -142,6 +143,7 @@ impl Limits {
     }
 }
 
+#[inline(always)]
 fn check_operands(operands: Operands) -> Result<()> {
     match operands {
         Operands::None | Operands::Remote { .. } => {}
@@ -208,10 +210,7 @@ pub fn check_count(count: i64, limit: u32, field: &'static str) -> Result<usize>
 
 /// Cannot wrap: the count was checked, and is far below 2^32.
 pub fn total_length(sges: &[Sge]) -> u64 {
-    match sges {
-        [only] => only.length.into(),
-        _ => sges.iter().map(|sge| u64::from(sge.length)).sum(),
-    }
+    sges.iter().map(|sge| u64::from(sge.length)).sum()
 }
 
 pub fn check_message_length(length: u64) -> Result<u32> {

@@ -52,6 +52,7 @@ impl Fences {
     }
 
     /// Called after a fenced WQE, or a read behind one, is published.
+    #[cold]
     pub fn note_published(&self, read_behind: bool) {
         let _changing = locked(&self.changing);
         self.published.store(true, Relaxed);

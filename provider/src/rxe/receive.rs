@@ -57,7 +57,7 @@ impl Receives {
 }
 
 impl ReceiveRing for Receives {
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, wr_id: u64, sges: &[Sge], length: u32) -> Result<bool> {
         let queue = self.ring.recover()?;
         let (producer, consumer) = queue.outgoing();
@@ -69,7 +69,6 @@ impl ReceiveRing for Receives {
         if waiting == capacity {
             return Err(Errno::ENOMEM.into());
         }
-        self.pacer.before_writing(queue, index);
         let sges = if sges.is_empty() { self.no_sges } else { sges };
         let (wqe, length) = (queue.slot(index), length.max(self.least_length));
         wqe.write::<0, _>(wr_id);
@@ -82,6 +81,7 @@ impl ReceiveRing for Receives {
         wqe.write_list::<DATA, _>(sges.iter().copied());
         producer.advance(next);
         self.pacer.after_publishing();
+        self.pacer.before_writing(queue, next);
         Ok(waiting == 0)
     }
 

@@ -103,7 +103,7 @@ impl Sends {
 }
 
 impl SendRing for Sends {
-    #[inline]
+    #[inline(always)]
     fn begin(&mut self, request: &Request) -> Result<()> {
         let capacity = self.queue.capacity();
         require!(
@@ -113,7 +113,6 @@ impl SendRing for Sends {
             ENOMEM,
             "the send queue is full: max_send_wr is {capacity}; wait for completions"
         );
-        self.pacer.before_writing(&self.queue, self.next);
         let slot = self.slot();
         if wqe::progress(slot).status != IBV_WC_SUCCESS {
             self.state.failed.save(slot);
@@ -163,6 +162,7 @@ impl SendRing for Sends {
             ah_num,
         });
         if ah_num == 0 {
+            std::hint::cold_path();
             slot.write::<ADDRESS_VECTOR, _>(address.vector);
         }
     }
@@ -186,13 +186,14 @@ impl SendRing for Sends {
             self.check_datagram_length(length);
         }
         self.next = self.queue.wrap(self.next.wrapping_add(1));
+        self.pacer.before_writing(&self.queue, self.next);
     }
 
     fn discard(&mut self) {
         self.next = self.queue.outgoing().0.get();
     }
 
-    #[inline]
+    #[inline(always)]
     fn publish(&mut self) -> Result<Published> {
         let first = self.queue.outgoing().0.get();
         self.queue.outgoing().0.advance(self.next);
@@ -209,6 +210,7 @@ impl SendRing for Sends {
 }
 
 /// Returns the remote address, and the length of a request that has one without having data.
+#[inline(always)]
 fn write_operands(slot: SendSlot<'_>, operands: Operands) -> (u64, u32) {
     match operands {
         Operands::None => (0, 0),

@@ -30,6 +30,7 @@ impl Piece for ibv_data_buf {
 /// # Safety
 ///
 /// The program gave these pieces as inline data, in the call that is under way.
+#[inline]
 pub unsafe fn inline_data(pieces: &[impl Piece]) -> Result<(u64, impl Iterator<Item = &[u8]>)> {
     let mut total = 0_u64;
     for (address, length) in pieces.iter().map(Piece::range) {
@@ -104,7 +105,7 @@ macro_rules! work_requests {
 work_requests!(SendWr, RecvWr);
 
 impl SendWr {
-    #[inline]
+    #[inline(always)]
     pub fn request(&self) -> Result<Request> {
         let ibv_send_wr {
             wr_id,
@@ -154,6 +155,7 @@ impl SendWr {
     }
 
     /// The flag means nothing for a read or an atomic, whose buffer is written to.
+    #[inline]
     pub fn inline_data(&self, max_sge: u32) -> Option<Result<(u64, impl Iterator<Item = &[u8]>)>> {
         let is_inline =
             self.0.send_flags & IBV_SEND_INLINE != 0 && Opcodes::OUTGOING.contains(self.0.opcode);

@@ -71,6 +71,7 @@ impl Pacer {
     #[inline]
     pub fn before_writing<const FIXED: usize>(&self, queue: &Queue<FIXED>, index: u32) {
         if queue.wrap(index) == 0 {
+            std::hint::cold_path();
             self.large_cqs.make_room();
         }
     }
