@@ -17,13 +17,13 @@ cd "$WORK" || exit
 
 # Runs a function as `nobody`, or as the user who runs the tests.
 unprivileged() {
-    if ((EUID != 0)); then
-        "$1"
-        return
+    local as_nobody=()
+    if ((EUID == 0)); then
+        chown -R nobody "$WORK"
+        as_nobody=(setpriv --reuid=nobody --regid=nogroup --clear-groups)
     fi
-    chown -R nobody "$WORK"
-    setpriv --reuid=nobody --regid=nogroup --clear-groups bash -Eeuo pipefail -c \
-        "$(declare -p GUID folder; declare -f); trap 'echo \"failed: \$BASH_COMMAND\" >&2' ERR; ulimit -l 64; $1"
+    "${as_nobody[@]}" bash -Eeuo pipefail -c "$(declare -p GUID folder; declare -f; trap -p ERR)
+        trap 'jobs -pr | xargs -r kill || true' EXIT; ulimit -l 64; $1"
 }
 
 # Hides the devices of a machine that has some.
@@ -57,7 +57,7 @@ await_no_device() {
 separate_runs_meet() {
     port=$((RANDOM + 1024))
     listen $port
-    exits 1 ferroce run --private -- rping -c -a 127.0.0.1 -p $port -C 3
+    exits 255 ferroce run --private -- rping -c -a 127.0.0.1 -p $port -C 3
     said REJECTED
     # The port is free on a private device.
     first=$server
