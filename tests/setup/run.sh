@@ -103,6 +103,7 @@ streams_signals_and_status() {
 }
 
 children_and_nested_runs() {
+    [[ $(RDMAV_DRIVERS='/a b/libother' ferroce run printenv RDMAV_DRIVERS) == /*/libferroce:'/a b/libother' ]]
     export LD_PRELOAD=$WORK/announce_listen.so
     exits 0 ferroce run --private -- sh -c 'cd / && env sh -c "ibv_devices; echo $LD_PRELOAD"'
     said $GUID 'preload.so:.*/announce_listen.so$'

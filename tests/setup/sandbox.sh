@@ -24,13 +24,13 @@ ci_job() {
     printf '#!/bin/sh\nexit 2\n' | install /dev/stdin old/virtme-run
     status=0
     # shellcheck disable=SC2016
-    PATH=$PWD/old:$PATH FERROCE_LOG=info WORD='a "b" $c' setsid --wait "$ferroce" sandbox -- sh -c \
+    PATH=$PWD/old:$PATH FERROCE_DIRECT=1 FERROCE_LOG=info WORD='a "b" $c' setsid --wait "$ferroce" sandbox -- sh -c \
         './hello "$(hostname)" >result; printenv FI_MR_CACHE_MAX_COUNT >>result; echo "$WORD $1" >/dev/stderr; cat; : >../elsewhere; sleep 999 & exit 42' - "it's" \
         <input >>output 2>said || status=$?
     cat said
     same $status 42
     same "$(<result)" $'hello over rxe0\n0'
-    said 'registered with libibverbs' '^a "b" [$]c it.s$'
+    said 'served by ferroce-rxe' '^a "b" [$]c it.s$'
     cat <(echo earlier) input | cmp - output
     [[ ! -e ../elsewhere ]]
     nothing_is_left

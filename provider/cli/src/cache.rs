@@ -39,9 +39,10 @@ pub fn loadable(
     fill: impl FnOnce(&Path) -> Result<()>,
 ) -> Result<PathBuf> {
     let cache = listable_folder()?;
-    let mut hash = DefaultHasher::new();
-    (env!("CARGO_PKG_VERSION"), key).hash(&mut hash);
-    let entry = cache.join(format!("{kind}-{:016x}", hash.finish()));
+    let entry = cache.join(format!(
+        "{kind}-{:016x}",
+        hash((env!("CARGO_PKG_VERSION"), key))
+    ));
     if !entry.exists() {
         let scratch =
             tempfile::tempdir_in(&cache).with_context(|| advice("cannot write to", &cache))?;
@@ -55,6 +56,12 @@ pub fn loadable(
         }
     }
     Ok(entry)
+}
+
+pub fn hash(key: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    key.hash(&mut hasher);
+    hasher.finish()
 }
 
 /// The folders of one kind that [`loadable`] has made.

@@ -134,7 +134,12 @@ impl Environment {
 
 fn paths(variable: &str) -> Vec<PathBuf> {
     let value = env::var_os(variable).unwrap_or_default();
-    (value.as_bytes().split(|byte| b":; ".contains(byte)))
+    let separators = if variable == "LD_PRELOAD" {
+        b": "
+    } else {
+        b":;"
+    };
+    (value.as_bytes().split(|byte| separators.contains(byte)))
         .filter(|path| !path.is_empty())
         .map(|path| OsStr::from_bytes(path).into())
         .collect()

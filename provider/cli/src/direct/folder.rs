@@ -13,21 +13,22 @@ use std::{
     path::{Path, PathBuf},
 };
 
-const KIND: &str = "direct";
-
 /// This user's folder. Runs that would lay out the same one share it.
 pub fn for_user(library: &Library) -> Result<PathBuf> {
     let (command, files) = (env::current_exe()?, sysfs::files(&super::name()));
     let preload = library.preload()?;
-    cache::loadable(KIND, (&command, library, &preload, &files), |folder| {
-        remove_orphans();
+    // Hosts and containers may share a cache, and cannot see each other's commands.
+    let host = nix::sys::utsname::uname()?;
+    let kind = format!("direct-{:016x}", cache::hash(host.nodename()));
+    cache::loadable(&kind, (&command, library, &preload, &files), |folder| {
+        remove_orphans(&kind);
         fill(folder, library, &files)
     })
 }
 
 /// Removes the folders of commands that are gone.
-fn remove_orphans() {
-    for folder in cache::loadables(KIND) {
+fn remove_orphans(kind: &str) {
+    for folder in cache::loadables(kind) {
         if folder
             .join(COMMAND)
             .try_exists()

@@ -54,9 +54,12 @@ fn use_it(name: &str) -> Result<Vec<Finding>> {
         Ok(opened) => format!("{} takes it", opened.provider_file.display()),
         Err(failure) => failure.to_string(),
     };
-    let mut causes = [vec![cause], probe.messages].concat();
-    causes.extend(fs::read_to_string(&log)?.lines().next().map(str::to_owned));
-    let message = format!("it does not open: {}", causes.join("; "));
+    // If the device gave up, the rest follows from that.
+    let cause = match fs::read_to_string(&log)?.lines().next() {
+        Some(line) => line.to_owned(),
+        None => [vec![cause], probe.messages].concat().join("; "),
+    };
+    let message = format!("it does not open: {cause}");
     Ok(vec![Finding::problem(CHECK, message, SANDBOX)])
 }
 

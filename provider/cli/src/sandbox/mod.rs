@@ -15,7 +15,6 @@ mod siw;
 mod tools;
 
 use crate::{
-    direct,
     environment::Environment,
     library::{self, Library},
     run::Program,
@@ -126,10 +125,9 @@ fn describe_job(
     {
         *value = channel::HOST_NAME.into();
     }
-    let direct = options.direct || direct::is_selected();
     if library.is_some() {
         let links = Path::new(channel::LINK_FOLDER);
-        let Environment(changes) = match direct {
+        let Environment(changes) = match options.direct {
             true => Environment::direct(links, false),
             false => Environment::kernel(&library::driver_name(links)),
         };
@@ -155,7 +153,7 @@ fn describe_job(
             .collect(),
         drivers,
         library,
-        direct,
+        direct: options.direct,
         shares,
     })
 }
