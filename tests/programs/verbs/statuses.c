@@ -207,6 +207,19 @@ CASE(shared_receive_too_short_for_a_datagram, .on = RXE, .with = UD | SRQ, .vary
 	EXPECT(b->recv_cq, 1, IBV_WC_LOC_LEN_ERR);
 }
 
+/* Newer kernels drop it, and keep the receive for the next. */
+CASE(receive_too_short_for_a_datagram, .on = RXE, .with = UD, .vary = EX, .kernel_path = true)
+{
+	PAIR();
+	RECEIVE(b, 1, 0, 100);
+	POST(a, IBV_WR_SEND, 1, 0, 100);
+	POST(a, IBV_WR_SEND, 2, 0, 60);
+	if (run.kernel < LINUX(6, 12))
+		EXPECT(b->recv_cq, 1, IBV_WC_LOC_LEN_ERR);
+	else
+		EQUAL(RECEIVED(b, 1).byte_len, 100);
+}
+
 /* Left in RTS, the kernel's QP would wait for the rest of the message and drop all others. */
 CASE(shared_receive_too_short_fails_a_uc_qp, .on = RXE, .with = UC | SRQ, .kernel_path = true)
 {
