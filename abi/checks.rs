@@ -84,6 +84,7 @@ fn check_rxe(checks: &mut Checks, headers_know: &dyn Fn(&str) -> bool) {
     fields!(checks, DatagramOperands, "rxe_send_wqe", "wr.wr.ud.", send::OPERANDS,
         [remote_qpn, remote_qkey, pkey_index]);
     fields!(checks, Progress, "rxe_send_wqe", "", send::PROGRESS, [status, state, iova]);
+    checks.offset("rxe_send_wqe", "first_psn", send::MASK + 4);
     checks.offset("rxe_send_wqe", "ssn", send::BOOKKEEPING);
     fields!(checks, Transfer, "rxe_send_wqe", "dma.", send::TRANSFER,
         [length, resid, cur_sge, num_sge, sge_offset]);

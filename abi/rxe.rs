@@ -37,6 +37,8 @@ pub mod send {
     pub const OPERANDS: usize = 24;
     pub const ADDRESS_VECTOR: usize = 56;
     pub const PROGRESS: usize = 144;
+    /// `mask` and `first_psn`.
+    pub const MASK: usize = 160;
     /// `ssn` and `has_rd_atomic`.
     pub const BOOKKEEPING: usize = 176;
     pub const TRANSFER: usize = 184;

@@ -6,6 +6,7 @@ mod completion;
 mod connections;
 mod datagram;
 mod doorbell;
+mod empty_write;
 mod fence;
 mod fence_thread;
 mod large;

@@ -65,6 +65,14 @@ impl RxeQp {
         }
     }
 
+    fn gives_up(&self) -> bool {
+        let (state, query) = (&self.send_state, |mask| {
+            self.kernel.query_qp(self.handle, mask)
+        });
+        let overdue = state.empty_writes.overdue(&self.sends, query);
+        (overdue.map(|slot| state.failed.blame(slot, IBV_WC_RETRY_EXC_ERR))).is_some()
+    }
+
     fn may_owe_an_ack(&self) -> bool {
         let Some(first_psn) = locked(&self.connection).as_ref().map(|it| it.rq_psn) else {
             return false;
@@ -119,7 +127,11 @@ impl DriverQp for RxeQp {
         if self.send_state.fences.remain() {
             self.lift_fences();
         }
-        self.doorbell.ring(&self.sends)
+        let published = self.doorbell.ring(&self.sends)?;
+        Ok(match self.send_state.empty_writes.may_remain() {
+            true => Published::MayNeedFlush,
+            false => published,
+        })
     }
 
     fn flush_if_failed(&self, failure_seen: bool) -> Result<bool> {
@@ -129,7 +141,7 @@ impl DriverQp for RxeQp {
         if self.is_idle() {
             return Ok(failure_seen);
         }
-        if self.kernel.qp_state(self.handle)? == IBV_QPS_ERR {
+        if self.gives_up() || self.kernel.qp_state(self.handle)? == IBV_QPS_ERR {
             self.attachment.set_failed(true);
             // The doorbell does not flush receives. Entering ERR again does.
             return self.kernel.move_qp(self.handle, IBV_QPS_ERR).map(|()| true);
@@ -141,7 +153,7 @@ impl DriverQp for RxeQp {
     fn before_destroy(&self) {}
 
     fn needs_recheck(&self) -> bool {
-        false
+        self.send_state.empty_writes.remain(&self.sends)
     }
 
     fn modify(&self, change: &ib_uverbs_modify_qp) -> Result<()> {
@@ -162,6 +174,7 @@ impl DriverQp for RxeQp {
             Some(IBV_QPS_RESET) => {
                 *locked(&self.connection) = None;
                 self.send_state.failed.reset();
+                self.send_state.empty_writes.reset();
                 if self.attachment.reset() {
                     self.kernel.move_qp(self.handle, IBV_QPS_RESET)?;
                 }

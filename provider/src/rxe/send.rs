@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use triomphe::Arc;
 
 use super::doorbell::Requester;
+use super::empty_write::{EmptyWrites, is_empty_write};
 use super::fence::{Fences, READS};
 use super::large::Pacer;
 use super::status::{FailedSend, OVERSIZE_DATAGRAM};
@@ -27,6 +28,7 @@ pub struct Sends {
     is_behind_fence: bool,
     has_unpublished_fence: bool,
     has_unpublished_read_behind_fence: bool,
+    has_unpublished_empty_write: bool,
     /// The port's MTU on a UD QP, and no limit on the others.
     longest: u32,
     kernel: Kernel,
@@ -38,6 +40,7 @@ pub struct Sends {
 pub struct SendState {
     pub failed: FailedSend,
     pub fences: Fences,
+    pub empty_writes: EmptyWrites,
     /// A send with invalidate was posted.
     pub has_invalidated: AtomicBool,
 }
@@ -59,6 +62,7 @@ impl Sends {
             is_behind_fence: false,
             has_unpublished_fence: false,
             has_unpublished_read_behind_fence: false,
+            has_unpublished_empty_write: false,
             longest: match qp_type {
                 IBV_QPT_UD => kernel.active_mtu()?,
                 _ => u32::MAX,
@@ -182,7 +186,9 @@ impl SendRing for Sends {
 
     fn finish(&mut self) {
         let [length, _]: [u32; 2] = self.slot().read::<TRANSFER, _>();
-        if length > self.longest {
+        if length == 0 {
+            self.has_unpublished_empty_write |= is_empty_write(self.slot());
+        } else if length > self.longest {
             self.check_datagram_length(length);
         }
         self.next = self.queue.wrap(self.next.wrapping_add(1));
@@ -198,11 +204,19 @@ impl SendRing for Sends {
         let first = self.queue.outgoing().0.get();
         self.queue.outgoing().0.advance(self.next);
         self.pacer.after_publishing();
+        let has_empty_write = self.has_unpublished_empty_write;
+        if has_empty_write {
+            self.has_unpublished_empty_write = false;
+            self.state.empty_writes.note_published();
+        }
         if self.has_unpublished_fence | self.has_unpublished_read_behind_fence {
             self.has_unpublished_fence = false;
             let read_behind = std::mem::take(&mut self.has_unpublished_read_behind_fence);
             self.state.fences.note_published(read_behind);
-        } else if self.may_skip_doorbells && Requester::will_reach(&self.queue, first, self.next) {
+        } else if self.may_skip_doorbells
+            && !has_empty_write
+            && Requester::will_reach(&self.queue, first, self.next)
+        {
             return Ok(Published::Running);
         }
         Ok(Published::NeedDoorbell)

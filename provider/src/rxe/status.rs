@@ -61,6 +61,15 @@ impl FailedSend {
         }
     }
 
+    /// Called before we fail the QP on account of this WQE, which the kernel then merely flushes.
+    pub fn blame(&self, slot: SendSlot<'_>, status: ibv_wc_status) {
+        locked(&self.0).found = Some(Failure {
+            wqe: wqe::read_send(slot),
+            status,
+            in_requester: true,
+        });
+    }
+
     pub fn reset(&self) {
         *locked(&self.0) = Search::default();
     }

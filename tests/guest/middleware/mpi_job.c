@@ -1,10 +1,12 @@
 /* Two MPI ranks exchange data in each way named on the command line, and check every byte. */
 #include <malloc.h>
 #include <mpi.h>
+#include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define KIB 1024
 
@@ -127,6 +129,23 @@ static void one_sided(void)
 	atomics();
 }
 
+static void stall(int number)
+{
+	sleep(3);
+}
+
+/* Rank 1 is held up inside MPI_Finalize, as on a busy host, and rank 0 ends without it. */
+static void late_end(void)
+{
+	reallocated();
+	if (rank == 0) {
+		sleep(2);
+	} else {
+		signal(SIGALRM, stall);
+		alarm(1);
+	}
+}
+
 int main(int argc, char **argv)
 {
 	MPI_Init(&argc, &argv);
@@ -139,6 +158,8 @@ int main(int argc, char **argv)
 			reallocated();
 		else if (!strcmp(*way, "one_sided"))
 			one_sided();
+		else if (!strcmp(*way, "late_end"))
+			late_end();
 		else
 			MPI_Abort(MPI_COMM_WORLD, 2);
 		printf("rank %d checked %s\n", rank, *way);

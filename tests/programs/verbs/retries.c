@@ -162,3 +162,29 @@ CASE(receiver_disconnects_at_once_at_length, .on = RXE, .slow = true)
 {
 	EQUAL(lost_acknowledgements(500), 0);
 }
+
+/* MPICH's ranks end this way over UCX, and the slower one finds its peer gone. */
+CASE(an_empty_write_finds_that_the_peer_is_gone, .on = RXE, .vary = EX, SENDS_CAN_WAIT)
+{
+	PAIR(.timeout = 14);
+	OK(post_one(a, request(a, IBV_WR_RDMA_WRITE, 1, NULL, 0)));
+	SENT(a, 1);
+	set_state(b, IBV_QPS_ERR);
+	OK(post_one(a, request(a, IBV_WR_RDMA_WRITE, 2, NULL, 0)));
+	POST(a, IBV_WR_SEND, 3, 0, 8);
+	EXPECT(a->send_cq, 2, IBV_WC_RETRY_EXC_ERR);
+	EXPECT(a->send_cq, 3, IBV_WC_WR_FLUSH_ERR);
+}
+
+CASE(an_empty_write_waits_behind_a_send_with_no_receive, .on = RXE, SENDS_CAN_WAIT, .slow = true)
+{
+	struct ibv_wc wc;
+	PAIR(.timeout = 14, .rnr_timer = 24);
+	POST(a, IBV_WR_SEND, 1, 0, 8);
+	OK(post_one(a, request(a, IBV_WR_RDMA_WRITE, 2, NULL, 0)));
+	for (int tenths = 0; tenths < 70; tenths++, usleep(100000))
+		EQUAL(poll_some(a->send_cq, 1, &wc), 0);
+	RECEIVE(b, 1, 0, 100);
+	SENT(a, 1);
+	SENT(a, 2);
+}
