@@ -2,11 +2,11 @@
 #![allow(unsafe_code)]
 
 use std::mem::offset_of;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::with_exposed_provenance_mut;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use ferroce_abi::cm::{CreateId, Event, Header, SetOption, command, event};
+use ferroce_abi::cm::{CreateId, Event, Header, MigrateId, SetOption, command, event};
 use ferroce_wire::kind;
 use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::io::{Errno, Result};
@@ -55,9 +55,21 @@ pub unsafe fn write(file: File, written: &[u8]) -> Result<()> {
         // SAFETY: the caller's promise.
         match unsafe { submit(file, &header, body, written) } {
             Err(Errno::AGAIN) if header.cmd == command::GET_EVENT => await_event(file)?,
+            Ok(()) if header.cmd == command::MIGRATE_ID => return refresh_old_file(body),
             done => return done,
         }
     }
+}
+
+/// The file that an id has left must not stay readable for the events that went with it. Any
+/// call on it, even one that is refused, brings it up to date.
+fn refresh_old_file(body: &[u8]) -> Result<()> {
+    let (migration, _) = MigrateId::read_from_prefix(body).or(Err(Errno::INVAL))?;
+    // SAFETY: the caller named it in this call, and the device found it open.
+    if let Some(old) = File::recognise(unsafe { BorrowedFd::borrow_raw(migration.fd) }) {
+        let _ = call(old, kind::WRITE, &[], &mut []);
+    }
+    Ok(())
 }
 
 /// # Safety
