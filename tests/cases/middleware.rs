@@ -1,7 +1,7 @@
 //! UCX, Open MPI, MPICH and libfabric. The jobs are in `tests/guest/middleware`.
 
 use crate::two_hosts::{in_every_mix, serve_and_connect};
-use ferroce_tests::{Case, Guest, Release, Result, host};
+use ferroce_tests::{Case, Direct, Guest, Release, Result, host};
 use std::fs;
 
 /// Jobs that have a server and a client. The client's command ends in the server's address.
@@ -54,8 +54,45 @@ pub fn cases() -> Vec<Case> {
         in_every_mix(first, second, server, &format!("{server} $PEER"))
     }));
     let cause = on_one_guest("stale_registrations", "stale_registrations".into());
-    cases.push(cause.on(&[Release::Debian13]));
+    cases.push(cause);
+    cases.extend(direct_cases());
     cases
+}
+
+fn direct_cases() -> Vec<Case> {
+    let exchanges = EXCHANGES.map(|(name, ends)| (name, both_ends(ends)));
+    let jobs = MPI_JOBS.map(|(name, _, job)| (name, job.to_owned()));
+    let mut cases = Vec::new();
+    for (name, commands) in exchanges.into_iter().chain(jobs) {
+        let case = on_the_direct_device(name, commands, "true");
+        if name.starts_with("ucx_perftest") || name == "open_mpi::rc" {
+            cases.push(case.clone());
+        }
+        cases.push(case.in_guest().middleware());
+    }
+    let confined = format!(
+        "confined '{}rping_works; open_mpi_over_ucx rc'",
+        both_ends(&["ucx rc ucp_put_lat"])
+    );
+    cases.push(on_the_direct_device("confined", confined, "true"));
+    let both_mpis =
+        "same $(</proc/sys/kernel/yama/ptrace_scope) 1; open_mpi_over_ucx rc; mpich_over_ucx rc";
+    let restrict = "echo 1 >/proc/sys/kernel/yama/ptrace_scope";
+    let yama = on_the_direct_device("under_yama", both_mpis.into(), restrict);
+    cases.push(yama.in_guest().middleware().spoils_guest());
+    cases
+}
+
+/// In a guest, root runs `prepare` first.
+fn on_the_direct_device(name: &str, commands: String, prepare: &'static str) -> Case {
+    let body = move |direct: &mut Direct| {
+        if let Direct::Guest(guest) = direct {
+            provide_ucx(guest)?;
+            guest.run(prepare)?;
+        }
+        direct.run(&script(&commands)).map(drop)
+    };
+    Case::direct(format!("middleware::{name}"), body).deadline(600)
 }
 
 fn script(commands: &str) -> String {

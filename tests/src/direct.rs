@@ -15,7 +15,7 @@ const STAGE: &str = r#"
 mkdir -p build/release build/guest repo/tests
 cp -P "$1"/release/{ferroce,libferroce*.so} build/release
 find "$1/guest" -maxdepth 1 -type f -executable -exec cp -t build/guest {} +
-cp -r "$2/tests/guest" repo/tests
+cp -r "$2"/tests/{guest,setup} repo/tests
 chmod -R a+rX .
 "#;
 /// Ends with the whole process group, so that nothing that the script started is left.

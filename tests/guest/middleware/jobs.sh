@@ -4,9 +4,17 @@ SOURCES=${ROOT-}/repo/tests/guest/middleware
 # Where the two MPI ranks run.
 HOSTS=${HOSTS-localhost:2}
 
-# carries KIB CMD...: CMD succeeds, on ferroce, while the device receives at least so much.
+on_direct_device() { [[ -v FERROCE_DIRECT_JOB ]]; }
+
+# carries KIB CMD...: CMD succeeds, on ferroce, while the device receives at least so much. The
+# direct device has no packets to count, so there CMD must be seen to make a QP ready.
 carries() {
     local before
+    if on_direct_device; then
+        FERROCE_LOG=trace exits 0 "${@:2}"
+        said "$DEV is served by ferroce" 'ibv_modify_qp.* to RTS'
+        return
+    fi
     before=$(packets_received)
     FERROCE_LOG=info exits 0 "${@:2}"
     said "$DEV is served by ferroce"
@@ -52,14 +60,19 @@ open_mpi_over_ucx() {
 
 # MPICH has shared memory of its own for the ranks of one host.
 mpich_over_ucx() {
-    mpi_job mpich 'messages reallocated one_sided' \
+    mpi_job mpich 'messages one_sided late_end' \
         env UCX_TLS="$1" MPIR_CVAR_NOLOCAL=1 mpirun.mpich -hosts "$HOSTS" -n 2
 }
 
 open_mpi_over_rxd() { mpi_job openmpi 'messages' over_ofi 'verbs;ofi_rxd'; }
 
-# As the how-to has it, and then with each rank under `ferroce run`.
+# As the how-to has it, and then with each rank under `ferroce run`. The direct device pins no
+# pages, so its registrations cannot be stale.
 open_mpi_over_rxm() {
+    if on_direct_device; then
+        FI_MR_CACHE_MAX_COUNT=1024 mpi_job openmpi 'messages reallocated' over_ofi 'verbs;ofi_rxm'
+        return
+    fi
     mpi_job openmpi 'messages reallocated' over_ofi 'verbs;ofi_rxm' -x FI_MR_CACHE_MAX_COUNT=0
     mpi_job openmpi 'reallocated' over_ofi 'verbs;ofi_rxm' "$(command -v ferroce)" run --
 }
@@ -74,10 +87,23 @@ stale_registrations() {
     exits 1 over_ofi 'verbs;ofi_rxm' ./job.openmpi reallocated
     said 'wrong data'
 
+    # Stock starts rxm only with a small CQ. It then gives the same wrong data, and has the same cure.
+    with_stock exits 1 over_ofi 'verbs;ofi_rxm' -x FI_UNIVERSE_SIZE=4 ./job.openmpi reallocated
+    said 'wrong data'
+    with_stock over_ofi 'verbs;ofi_rxm' -x FI_UNIVERSE_SIZE=4 -x UCX_MEM_EVENTS=no ./job.openmpi reallocated
+
     exits 0 ferroce doctor
     said '^warning .*libfabric' 'fix: .*FI_MR_CACHE_MAX_COUNT=0'
     exits 0 ferroce run -- ferroce doctor
     never_said '^warning .*libfabric'
+}
+
+# confined COMMANDS: runs them on a new direct device that has, like them, no capability, and none
+# of the system calls that a default container denies.
+confined() {
+    grep -qx 'CapEff:\s*0*' /proc/self/status || fail 'the job has capabilities'
+    forbid unshare userfaultfd io_uring_setup pidfd_getfd -- ferroce run --private -- \
+        bash -Eeuo pipefail -c "$(declare -p SOURCES HOSTS; declare -f); $1"
 }
 
 # meet NAME: lets MPI's launchers log in to this guest, and from it, with the key in /share.
