@@ -41,7 +41,7 @@ pub struct Qp<D: Driver> {
     cqs: [Membership<D>; 2],
     srq: Option<Arc<Srq<D>>>,
     pub(super) history: Mutex<History>,
-    pub(super) last_wqe: Mutex<LastWqe>,
+    last_wqe: Mutex<LastWqe>,
     /// Of its PD, its CQs and its SRQ.
     _uses: [Use; 4],
 }
@@ -272,6 +272,15 @@ impl<D: Driver> Qp<D> {
             sq_sig_all: self.signal_all.into(),
         };
         Ok((attr, init))
+    }
+
+    /// Called for each `IBV_EVENT_QP_LAST_WQE_REACHED`. True if the program has had it already.
+    pub fn repeats_last_wqe(&self) -> bool {
+        let destroyed = locked(&self.control);
+        locked(&self.last_wqe).note_event(|| {
+            !*destroyed
+                && (self.query(IBV_QP_STATE)).is_ok_and(|(attr, _)| attr.qp_state == IBV_QPS_ERR)
+        })
     }
 
     pub fn attach_multicast(&self, gid: [u8; 16], lid: u16) -> Result<()> {

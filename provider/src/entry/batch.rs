@@ -195,7 +195,7 @@ unsafe extern "C" fn wr_atomic_write<D: Driver>(
     // SAFETY: the program gives the eight bytes to write.
     unsafe { wr_set_inline_data(qp, value, size_of::<u64>()) };
     qp.sends.amend_request(|_, draft| {
-        draft.sealed = true;
+        draft.ignores_data = true;
         Ok(())
     });
 }
@@ -220,10 +220,11 @@ extern "C" fn wr_set_ud_addr<D: Driver>(
 }
 
 fn set_data<D: Driver>(qp: &Qp<D>, set: impl FnOnce(&mut Sender<D>, &mut Draft) -> Result<()>) {
-    qp.sends.amend_request(|sender, draft| match draft.sealed {
-        true => Ok(()),
-        false => set(sender, draft),
-    });
+    qp.sends
+        .amend_request(|sender, draft| match draft.ignores_data {
+            true => Ok(()),
+            false => set(sender, draft),
+        });
 }
 
 /// Every send queue has room for one SGE.

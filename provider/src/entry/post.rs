@@ -52,7 +52,7 @@ fn write_rare_send<D: Driver>(qp: &Qp<D>, sender: &mut Sender<D>, wr: &SendWr) -
     write_request(qp, sender, wr, wr.request()?)
 }
 
-#[inline(always)]
+#[inline(always)] // for the gain, see `queues`
 fn write_request<D: Driver>(
     qp: &Qp<D>,
     sender: &mut Sender<D>,
@@ -66,7 +66,7 @@ fn write_request<D: Driver>(
         let (ah, qp_num, qkey) = unsafe { wr.destination() };
         sender.set_destination(&mut draft, ah.address(&qp.pd.context)?, qp_num, qkey)?;
     }
-    if !draft.sealed {
+    if !draft.ignores_data {
         let max_sge = sender.limits.max_sge;
         if let Some(inline) = wr.inline_data(max_sge) {
             let (length, parts) = inline?;

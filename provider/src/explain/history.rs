@@ -17,11 +17,11 @@ pub struct History {
     pub(super) first_failure: Option<u64>,
     /// The device's count of RNR NAKs when the QP reached RTS.
     pub(super) rnr_naks_before: Option<u64>,
-    oldest_send: Option<Sighting>,
+    oldest_send: Option<LastProgress>,
 }
 
 #[derive(Clone, Copy)]
-struct Sighting {
+struct LastProgress {
     position: u32,
     steps: u32,
     since: Instant,
@@ -50,12 +50,14 @@ impl History {
         let before = self.oldest_send.take();
         let (position, steps) = oldest.map(|(at, bytes)| (at, bytes / PROGRESS_STEP))?;
         let unmoved = before.filter(|seen| seen.position == position && seen.steps >= steps);
-        let seen = self.oldest_send.insert(unmoved.unwrap_or_else(|| Sighting {
-            position,
-            steps,
-            since: Instant::now(),
-            is_reported: false,
-        }));
+        let seen = self
+            .oldest_send
+            .insert(unmoved.unwrap_or_else(|| LastProgress {
+                position,
+                steps,
+                since: Instant::now(),
+                is_reported: false,
+            }));
         let waited = seen.since.elapsed();
         (waited >= STALL && !std::mem::replace(&mut seen.is_reported, true)).then_some(waited)
     }

@@ -27,7 +27,7 @@ impl<R: ReceiveRing> ReceiveQueue<R> {
     }
 
     /// `max_sge` is what the program knows the limit as.
-    #[inline(always)]
+    #[inline(always)] // for the gain, see `queues`
     pub fn post<'a, W: WorkRequest>(&self, first: &'a W, max_sge: &'static str) -> Posted<'a, W> {
         let mut receiver = self.0.lock();
         let (mut wr, mut may_need_flush) = (first, false);
@@ -62,7 +62,7 @@ impl<R: ReceiveRing> ReceiveQueue<R> {
 
 impl<R: ReceiveRing> Receiver<R> {
     /// Tells whether the ring was empty.
-    #[inline(always)]
+    #[inline(always)] // for the gain, see `queues`
     fn push(&mut self, wr: &impl WorkRequest, max_sge: &'static str) -> Result<bool> {
         require!(
             !self.in_reset,
@@ -78,7 +78,7 @@ impl<R: ReceiveRing> Receiver<R> {
     }
 }
 
-#[inline(always)]
+#[inline(always)] // for the gain, see `queues`
 fn push_sges(ring: &mut impl ReceiveRing, wr_id: u64, sges: &[Sge]) -> Result<bool> {
     let total = total_length(sges);
     require!(

@@ -59,7 +59,7 @@ pub struct Draft {
     length: u32,
     fenced: bool,
     /// A buffer given now would be ignored: the operation has none, or has its data already.
-    pub sealed: bool,
+    pub ignores_data: bool,
     pub lacks_destination: bool,
 }
 
@@ -74,7 +74,7 @@ impl<D: Driver> Sender<D> {
         }
     }
 
-    #[inline(always)]
+    #[inline(always)] // for the gain, see `queues`
     pub fn begin(&mut self, request: Request) -> Result<Draft> {
         let request = self.limits.check_request(request)?;
         self.ring.begin(&request)?;
@@ -82,7 +82,7 @@ impl<D: Driver> Sender<D> {
             opcode: request.opcode,
             length: 0,
             fenced: request.flags & IBV_SEND_FENCE != 0,
-            sealed: Opcodes::BUFFERLESS.contains(request.opcode),
+            ignores_data: Opcodes::BUFFERLESS.contains(request.opcode),
             lacks_destination: self.limits.qp_type == IBV_QPT_UD,
         })
     }
@@ -105,7 +105,7 @@ impl<D: Driver> Sender<D> {
     }
 
     /// The count of `sges` has been checked.
-    #[inline(always)]
+    #[inline(always)] // for the gain, see `queues`
     pub fn set_sges(&mut self, draft: &mut Draft, sges: &[Sge]) -> Result<()> {
         match sges {
             // Compiled apart, with no loops.
@@ -114,7 +114,7 @@ impl<D: Driver> Sender<D> {
         }
     }
 
-    #[inline(always)]
+    #[inline(always)] // for the gain, see `queues`
     fn write_sges(&mut self, draft: &mut Draft, sges: &[Sge]) -> Result<()> {
         draft.length = check_message_length(total_length(sges))?;
         if draft.opcode == WR_ATOMIC_WRITE {

@@ -57,7 +57,7 @@ impl Receives {
 }
 
 impl ReceiveRing for Receives {
-    #[inline(always)]
+    #[inline(always)] // for the gain, see `queues`
     fn push(&mut self, wr_id: u64, sges: &[Sge], length: u32) -> Result<bool> {
         let queue = self.ring.recover()?;
         let (producer, consumer) = queue.outgoing();

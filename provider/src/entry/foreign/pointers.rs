@@ -116,18 +116,18 @@ impl FromC<ibv_async_event> {
 /// # Safety
 ///
 /// `P` starts with its context, and if that is of driver `D`, `P` is the start of a counted `Self`.
-pub unsafe trait Behind<D, P> {}
+pub unsafe trait StartsWith<D, P> {}
 
 // SAFETY: these are the only objects that the ops of a context of `D` return, for each type.
-unsafe impl<D> Behind<D, ibv_pd> for Pd<D> {}
+unsafe impl<D> StartsWith<D, ibv_pd> for Pd<D> {}
 // SAFETY: as above.
-unsafe impl<D> Behind<D, ibv_td> for Td {}
+unsafe impl<D> StartsWith<D, ibv_td> for Td {}
 // SAFETY: as above.
-unsafe impl<D: Driver> Behind<D, ibv_cq> for Cq<D> {}
+unsafe impl<D: Driver> StartsWith<D, ibv_cq> for Cq<D> {}
 // SAFETY: as above.
-unsafe impl<D: Driver> Behind<D, ibv_srq> for Srq<D> {}
+unsafe impl<D: Driver> StartsWith<D, ibv_srq> for Srq<D> {}
 // SAFETY: as above.
-unsafe impl<D: Driver> Behind<D, ibv_qp> for Qp<D> {}
+unsafe impl<D: Driver> StartsWith<D, ibv_qp> for Qp<D> {}
 
 impl<P> Pointer<'_, P> {
     /// False if it is null.
@@ -142,7 +142,7 @@ impl<P> Pointer<'_, P> {
         Ok(owner.is_some())
     }
 
-    pub fn optional_object<D: Driver, T: Behind<D, P>>(
+    pub fn optional_object<D: Driver, T: StartsWith<D, P>>(
         &self,
         context: &Context<D>,
         field: &'static str,
@@ -152,7 +152,7 @@ impl<P> Pointer<'_, P> {
         Ok(self.is_in(context, field)?.then(object))
     }
 
-    pub fn object<D: Driver, T: Behind<D, P>>(
+    pub fn object<D: Driver, T: StartsWith<D, P>>(
         &self,
         context: &Context<D>,
         field: &'static str,

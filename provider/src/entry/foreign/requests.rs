@@ -8,18 +8,17 @@ use crate::error::Result;
 use crate::queues::WorkRequest;
 use crate::request::{Binding, Opcodes, Operands, Request, check_count};
 
-/// A piece of inline data.
-pub trait Piece {
+pub trait InlinePiece {
     fn range(&self) -> (usize, usize);
 }
 
-impl Piece for Sge {
+impl InlinePiece for Sge {
     fn range(&self) -> (usize, usize) {
         (self.addr as usize, self.length as usize)
     }
 }
 
-impl Piece for ibv_data_buf {
+impl InlinePiece for ibv_data_buf {
     fn range(&self) -> (usize, usize) {
         (self.addr.expose_provenance(), self.length)
     }
@@ -31,9 +30,11 @@ impl Piece for ibv_data_buf {
 ///
 /// The program gave these pieces as inline data, in the call that is under way.
 #[inline]
-pub unsafe fn inline_data(pieces: &[impl Piece]) -> Result<(u64, impl Iterator<Item = &[u8]>)> {
+pub unsafe fn inline_data(
+    pieces: &[impl InlinePiece],
+) -> Result<(u64, impl Iterator<Item = &[u8]>)> {
     let mut total = 0_u64;
-    for (address, length) in pieces.iter().map(Piece::range) {
+    for (address, length) in pieces.iter().map(InlinePiece::range) {
         require!(
             address != 0 || length == 0,
             EINVAL,
@@ -43,7 +44,7 @@ pub unsafe fn inline_data(pieces: &[impl Piece]) -> Result<(u64, impl Iterator<I
     }
     let parts = pieces
         .iter()
-        .map(Piece::range)
+        .map(InlinePiece::range)
         .filter(|&(_, length)| length != 0)
         .map(|(address, length)| {
             // SAFETY: the program says that the bytes are there.
@@ -105,7 +106,7 @@ macro_rules! work_requests {
 work_requests!(SendWr, RecvWr);
 
 impl SendWr {
-    #[inline(always)]
+    #[inline(always)] // for the gain, see `queues`
     pub fn request(&self) -> Result<Request> {
         let ibv_send_wr {
             wr_id,
