@@ -99,14 +99,18 @@ impl Attachment {
 
     /// For a QP that has just entered RESET. True if the kernel was shown WQEs that a throttle had
     /// held back, which another reset has to discard.
-    pub fn reset(&self) -> bool {
+    pub fn begin_reset(&self) -> bool {
         self.set_failed(false);
-        if let Some(qp_num) = self.datagram_qp {
-            self.recv_cq.datagram_qps.rewind(qp_num);
-        }
         (self.pacers.iter().flat_map(|pacer| &pacer.throttle))
             .for_each(|throttle| throttle.admit_all());
         self.has_throttle()
+    }
+
+    /// Called once the kernel has emptied the QP's queues.
+    pub fn after_reset(&self) {
+        if let Some(qp_num) = self.datagram_qp {
+            self.recv_cq.datagram_qps.skip_discarded(qp_num);
+        }
     }
 
     fn has_throttle(&self) -> bool {

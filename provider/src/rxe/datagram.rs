@@ -62,10 +62,10 @@ impl DatagramQps {
         }
     }
 
-    /// A reset takes the QP's own ring back to its first slot.
-    pub fn rewind(&self, qp_num: u32) {
+    /// A reset consumes WQEs without completing them.
+    pub fn skip_discarded(&self, qp_num: u32) {
         if let Some(qp) = locked(&self.0).get_mut(&qp_num) {
-            qp.next = 0;
+            qp.next = locked(&qp.receives).outgoing().1.get();
         }
     }
 

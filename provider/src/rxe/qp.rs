@@ -175,13 +175,14 @@ impl DriverQp for RxeQp {
                 *locked(&self.connection) = None;
                 self.send_state.failed.reset();
                 self.send_state.empty_writes.reset();
-                if self.attachment.reset() {
+                if self.attachment.begin_reset() {
                     self.kernel.move_qp(self.handle, IBV_QPS_RESET)?;
                 }
                 // One reset is not enough. It takes the requester's position before it empties the
                 // ring, so the wiped WQEs would run later; and a worker that is still flushing can
                 // put the QP back in ERR. The first reset stops the worker, and the second holds.
                 self.kernel.move_qp(self.handle, IBV_QPS_RESET)?;
+                self.attachment.after_reset();
             }
             Some(IBV_QPS_ERR) => self.attachment.large_cqs.make_room_until(|| self.is_idle()),
             _ => {}
