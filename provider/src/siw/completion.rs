@@ -24,7 +24,7 @@ pub struct SharedCq {
     /// The index of the next CQE. Only the holder of the CQ's lock advances it, and does so before
     /// it frees a slot.
     consumer: AtomicU32,
-    /// The flush errors that `flush` made. They are polled after the kernel's CQEs.
+    /// The flush errors that `flush` made.
     pub flushed: Mutex<VecDeque<Completion>>,
     pub has_flushed: AtomicBool,
 }
@@ -60,67 +60,106 @@ impl SharedCq {
         filled(self.slots.slot(index)).is_some()
     }
 
-    #[cold]
-    fn next_flushed(&self, consumer: u32) -> Option<Completion> {
-        let mut flushed = locked(&self.flushed);
-        // The kernel's flush was over before these were queued, but maybe after we last looked.
-        let next = (!self.is_filled(consumer))
-            .then(|| flushed.pop_front())
-            .flatten();
-        self.has_flushed.store(!flushed.is_empty(), Relaxed);
-        next
+    /// How many slots the kernel has filled. The caller holds the CQ's lock.
+    fn count_filled(&self) -> u32 {
+        let first = self.consumer.load(Relaxed);
+        (0..self.capacity())
+            .take_while(|&position| self.is_filled(first.wrapping_add(position)))
+            .count() as u32
     }
-}
 
-pub struct Completions(pub Arc<SharedCq>);
-
-impl CompletionRing for Completions {
-    fn take(&mut self, limit: usize, mut sink: impl FnMut(Completion)) -> Result<()> {
-        let (cq, slots) = (&*self.0, self.0.slots.view());
-        let (mut consumer, mut count) = (cq.consumer.load(Relaxed), 0);
+    /// Removes up to `limit` of the kernel's CQEs, and drops those that only woke a sleeper.
+    #[inline]
+    fn take_from_ring(&self, limit: usize, mut sink: impl FnMut(Completion)) {
+        let (slots, mut consumer, mut count) = (self.slots.view(), self.consumer.load(Relaxed), 0);
         while count < limit {
             let entry = slots.slot(consumer);
             let Some(control) = filled(entry) else { break };
             let (wr_id, qp_id) = (entry.read::<0, u64>(), entry.read::<QP_ID, u64>());
             consumer = consumer.wrapping_add(1);
-            cq.consumer.store(consumer, Relaxed);
+            self.consumer.store(consumer, Relaxed);
             ownership(entry).set(0);
-            let completion = translate(wr_id, qp_id as u32, control);
-            if u32::from(control.status) != SIW_WC_WR_FLUSH_ERR || completion.wr_id != WAKE_UP_ID {
-                sink(completion);
+            if u32::from(control.status) != SIW_WC_WR_FLUSH_ERR || wr_id != WAKE_UP_ID {
+                sink(translate(wr_id, qp_id as u32, control));
                 count += 1;
             }
         }
-        while count < limit
-            && cq.has_flushed.load(Relaxed)
-            && let Some(completion) = cq.next_flushed(consumer)
-        {
-            sink(completion);
-            count += 1;
+    }
+}
+
+pub struct Completions {
+    cq: Arc<SharedCq>,
+    due: Option<DueFlushes>,
+}
+
+/// The first `count` flush errors come once the consumer index has reached `position`. So they
+/// follow their QP's earlier CQEs, and a CQ that is never empty cannot keep them waiting.
+#[derive(Clone, Copy)]
+struct DueFlushes {
+    position: u32,
+    count: usize,
+}
+
+impl Completions {
+    pub fn new(cq: Arc<SharedCq>) -> Self {
+        Self { cq, due: None }
+    }
+
+    /// Takes CQEs and flush errors in their order, until no flush error waits. Returns how many.
+    #[cold]
+    fn take_with_flushes(&mut self, limit: usize, sink: &mut impl FnMut(Completion)) -> usize {
+        let (cq, mut taken) = (&*self.cq, 0);
+        let mut flushed = locked(&cq.flushed);
+        while taken < limit && !flushed.is_empty() {
+            let consumer = cq.consumer.load(Relaxed);
+            let due = self.due.get_or_insert_with(|| DueFlushes {
+                position: consumer.wrapping_add(cq.count_filled()),
+                count: flushed.len(),
+            });
+            let mut next = None;
+            if due.position.wrapping_sub(consumer) as i32 > 0 {
+                cq.take_from_ring(1, |cqe| next = Some(cqe));
+            }
+            if next.is_none() {
+                next = flushed.pop_front();
+                due.count -= 1;
+                self.due.take_if(|due| due.count == 0);
+            }
+            next.into_iter().for_each(&mut *sink);
+            taken += 1;
         }
+        cq.has_flushed.store(!flushed.is_empty(), Relaxed);
+        taken
+    }
+}
+
+impl CompletionRing for Completions {
+    fn take(&mut self, mut limit: usize, mut sink: impl FnMut(Completion)) -> Result<()> {
+        if self.cq.has_flushed.load(Relaxed) {
+            limit -= self.take_with_flushes(limit, &mut sink);
+        }
+        self.cq.take_from_ring(limit, sink);
         Ok(())
     }
 
     fn is_full(&self) -> bool {
-        self.0
-            .is_filled(self.0.consumer.load(Relaxed).wrapping_sub(1))
+        self.cq
+            .is_filled(self.cq.consumer.load(Relaxed).wrapping_sub(1))
     }
 
     fn purge(&mut self, qp_num: u32) {
-        let cq = &*self.0;
+        let cq = &*self.cq;
         let first = cq.consumer.load(Relaxed);
         let at = |position| first.wrapping_add(position);
-        let count = (0..cq.capacity())
-            .take_while(|&position| cq.is_filled(at(position)))
-            .count();
         let dropped = compact(
-            count as u32,
+            cq.count_filled(),
             |position| cq.slots.slot(at(position)),
             |entry| entry.read::<QP_ID, u64>() as u32 != qp_num,
         );
         cq.consumer.store(at(dropped), Relaxed);
         (0..dropped).for_each(|position| ownership(cq.slots.slot(at(position))).set(0));
         locked(&cq.flushed).retain(|completion| completion.qp_num != qp_num);
+        self.due = None;
     }
 
     fn resize(&mut self, _: u32, _: u32) -> Result<u32> {

@@ -35,6 +35,11 @@ pub struct Siw {
     kernel: Kernel,
 }
 
+pub struct SiwSrq {
+    pd: u32,
+    queue: Arc<WorkQueue<{ siw::receive::SIZE }>>,
+}
+
 impl Driver for Siw {
     const NAME: &CStr = c"ferroce-siw";
     const ID: rdma_driver_id = RDMA_DRIVER_SIW;
@@ -49,7 +54,7 @@ impl Driver for Siw {
     type Sends = Sends;
     type Receives = Receives;
     type Qp = SiwQp;
-    type Srq = ();
+    type Srq = SiwSrq;
 
     fn open(kernel: Kernel) -> Result<Self> {
         Ok(Self { kernel })
@@ -82,7 +87,7 @@ impl Driver for Siw {
         Ok(NewCq {
             handle: cq.keep(),
             capacity: response.num_cqe,
-            ring: Completions(driver.clone()),
+            ring: Completions::new(driver.clone()),
             driver,
         })
     }
@@ -132,12 +137,13 @@ impl Driver for Siw {
                 )
             })
             .transpose()?;
+        let srq = (attached.srq.filter(|srq| srq.pd == spec.pd)).map(|srq| srq.queue.clone());
         let handle = qp.keep();
         Ok(NewQp {
             handle,
             qp_num,
             cap,
-            driver: SiwQp::new(kernel, handle, sends.clone(), receives.clone()),
+            driver: SiwQp::new(kernel, handle, sends.clone(), receives.clone(), srq),
             sends: Sends::new(kernel, handle, sends, spec.signal_all),
             receives: receives.map(Receives::new),
         })
@@ -145,18 +151,13 @@ impl Driver for Siw {
 
     fn create_srq(&self, spec: &SrqSpec) -> Result<NewSrq<Self>> {
         let (srq, max_sge, response) = self.kernel.create_srq::<SrqResponse>(spec)?;
-        let ring = Receives::new(WorkQueue::map(
-            self.kernel,
-            response.srq_key,
-            response.num_rqe,
-            None,
-        )?);
+        let queue = WorkQueue::map(self.kernel, response.srq_key, response.num_rqe, None)?;
         Ok(NewSrq {
             handle: srq.keep(),
             capacity: response.num_rqe,
             max_sge,
-            ring,
-            driver: (),
+            ring: Receives::new(queue.clone()),
+            driver: SiwSrq { pd: spec.pd, queue },
         })
     }
 }

@@ -14,12 +14,15 @@ use crate::driver::{Diagnosis, DriverQp, OldestSend, Published, Queues};
 use crate::error::Result;
 use crate::kernel::Kernel;
 use crate::regions::LocalKeys;
+use crate::request::Wqe;
 
 pub struct SiwQp {
     kernel: Kernel,
     handle: u32,
     sends: Arc<WorkQueue<{ send::SIZE }>>,
     receives: Option<Arc<WorkQueue<{ receive::SIZE }>>>,
+    /// Its SRQ's ring, if the QP's keys hold there too, which is so in one PD.
+    srq: Option<Arc<WorkQueue<{ receive::SIZE }>>>,
     /// The program began to close the connection, after which the QP can only fail.
     disconnected: AtomicBool,
     /// Linux 6.1 leaves the state out of its answer to a query, so asking again is no use.
@@ -32,12 +35,14 @@ impl SiwQp {
         handle: u32,
         sends: Arc<WorkQueue<{ send::SIZE }>>,
         receives: Option<Arc<WorkQueue<{ receive::SIZE }>>>,
+        srq: Option<Arc<WorkQueue<{ receive::SIZE }>>>,
     ) -> Self {
         Self {
             kernel,
             handle,
             sends,
             receives,
+            srq,
             disconnected: false.into(),
             state_is_hidden: false.into(),
         }
@@ -58,6 +63,20 @@ impl SiwQp {
             .as_ref()
             .map_or(Ok(()), |receives| receives.close())
     }
+}
+
+/// The kernel gives one status for nearly every failure of a send, and another for a receive.
+fn met_bad_key(cqe: &Completion, wqe: &Wqe, keys: LocalKeys<'_>) -> bool {
+    keys.first_fault(wqe)
+        .is_some_and(|(bad, _)| match cqe.status {
+            IBV_WC_LOC_QP_OP_ERR => true,
+            // Only if the message came as far as that SGE.
+            IBV_WC_GENERAL_ERR => {
+                let before = wqe.buffers().take_while(|&sge| sge != bad);
+                before.map(|sge| u64::from(sge.length)).sum::<u64>() <= cqe.byte_len.into()
+            }
+            _ => false,
+        })
 }
 
 impl DriverQp for SiwQp {
@@ -94,20 +113,23 @@ impl DriverQp for SiwQp {
         false
     }
 
-    fn diagnose(&self, cqe: &Completion, queues: Queues, _: LocalKeys<'_>) -> Diagnosis {
+    fn diagnose(&self, cqe: &Completion, queues: Queues, keys: LocalKeys<'_>) -> Diagnosis {
         if cqe.status == IBV_WC_WR_FLUSH_ERR {
             return Diagnosis::unchanged(cqe);
         }
         let wqe = if cqe.opcode & IBV_WC_RECV != 0 && queues.receive {
-            (self.receives.as_ref())
+            (self.receives.as_ref().or(self.srq.as_ref()))
                 .and_then(|queue| Some(wqe::read_receive(queue, wqe::find(queue, cqe.wr_id)?)))
         } else {
             wqe::find(&self.sends, cqe.wr_id).map(|index| wqe::read_send(&self.sends, index))
         };
-        Diagnosis {
-            status: cqe.status,
-            wqe,
-        }
+        let has_bad_key = wqe.as_ref().is_some_and(|wqe| met_bad_key(cqe, wqe, keys));
+        let status = if has_bad_key {
+            IBV_WC_LOC_PROT_ERR
+        } else {
+            cqe.status
+        };
+        Diagnosis { status, wqe }
     }
 
     /// The kernel keeps to itself the WQEs that it has taken, so this is the first still waiting.

@@ -35,7 +35,7 @@ fn new_cq(device: &FakeDevice, num_cqe: u32) -> Arc<SharedCq> {
 
 fn drain(cq: &Arc<SharedCq>, limit: usize) -> Vec<(u64, u32)> {
     let mut taken = Vec::new();
-    Completions(cq.clone())
+    Completions::new(cq.clone())
         .take(limit, |completion| {
             taken.push((completion.wr_id, completion.qp_num))
         })
@@ -81,7 +81,7 @@ proptest! {
         for (wr_id, (action, number)) in (0_u64..).zip(steps) {
             let entry = kernels.slot(kernel_index);
             if action == 0 {
-                Completions(cq.clone()).purge(number);
+                Completions::new(cq.clone()).purge(number);
                 model.retain(|&(_, qp_num)| qp_num != number);
             } else if action == 1 {
                 prop_assert_eq!(drain(&cq, number as usize), model.drain(..model.len().min(number as usize)).collect::<Vec<_>>());

@@ -36,8 +36,12 @@ pub fn read_send(queue: &WorkQueue<{ send::SIZE }>, index: u32) -> Wqe {
     };
     let sges = || (slot.read_list::<{ send::SGES }, Sge>()).take(control.num_sge.into());
     let length = sges().fold(0_u32, |sum, sge| sum.saturating_add(sge.length));
-    // The SGE that gives the length of inline data has no address.
-    Wqe::send(request, length, sges().filter(|sge| sge.addr != 0))
+    // The SGE that gives the length of inline data has neither address nor key.
+    Wqe::send(
+        request,
+        length,
+        sges().filter(|sge| (sge.addr, sge.lkey) != (0, 0)),
+    )
 }
 
 pub fn read_receive(queue: &WorkQueue<{ receive::SIZE }>, index: u32) -> Wqe {

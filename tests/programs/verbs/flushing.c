@@ -252,6 +252,8 @@ CASE(disconnecting_after_the_peer_left, .on = SIW, .vary = EX, .stock_fails = SI
 	int found = 0;
 	for (int i = 0; i < 2000 && !found; i++)
 		found = poll_some(b->recv_cq, 1, &wc);
+	/* As after rdma_create_qp. librdmacm leaves any other QP to the program. */
+	b->cm_id->qp = b->qp;
 	rdma_disconnect(b->cm_id);
 	if (!found)
 		wc = NEXT(b->recv_cq);
