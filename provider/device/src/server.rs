@@ -140,6 +140,12 @@ impl Server {
                     token if token & events::TOKEN != 0 => {
                         self.card.event_files.on_ready(token, event.events())
                     }
+                    // At once, since a `close` waits for this by making a later connection.
+                    file if event.events().contains(EpollFlags::EPOLLHUP) => {
+                        while self.files.contains_key(&file) {
+                            self.read(file, &mut buffer);
+                        }
+                    }
                     file => self.read(file, &mut buffer),
                 }
             }

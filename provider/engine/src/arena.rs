@@ -8,7 +8,11 @@ use std::ops::{Deref, Range};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{
+    AtomicU32, AtomicU64,
+    Ordering::{Relaxed, SeqCst},
+    compiler_fence,
+};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use triomphe::Arc;
@@ -341,7 +345,45 @@ pub fn write_bytes(words: &[U64], at: usize, bytes: &[u8]) {
         let start = words.as_ptr().cast::<u8>().cast_mut();
         // SAFETY: in bounds, and atomics may be written through a shared reference. Nobody reads
         // an entry before it is published.
-        unsafe { start.add(at).copy_from(bytes.as_ptr(), bytes.len()) };
+        unsafe { copy_short(bytes.as_ptr(), start.add(at), bytes.len()) };
+    }
+}
+
+/// Copies a short message with no call to `memcpy`. ThreadSanitizer sees that call, but not the
+/// atomics that order it, and would report a race.
+///
+/// # Safety
+///
+/// As for [`std::ptr::copy_nonoverlapping`].
+#[inline]
+pub unsafe fn copy_short(from: *const u8, to: *mut u8, length: usize) {
+    /// The last piece may cover bytes of the one before it.
+    #[inline]
+    unsafe fn by<T>(from: *const u8, to: *mut u8, length: usize) {
+        let (mut at, last) = (0, length - size_of::<T>());
+        // SAFETY: every piece is within `length`.
+        let copy = |at| unsafe {
+            to.add(at)
+                .cast::<T>()
+                .write_unaligned(from.add(at).cast::<T>().read_unaligned())
+        };
+        while at < last {
+            copy(at);
+            at += size_of::<T>();
+            // Keeps the compiler from turning the loop into that call.
+            compiler_fence(SeqCst);
+        }
+        copy(last);
+    }
+    // SAFETY: the caller's promise, and one piece fits.
+    unsafe {
+        match length {
+            0 => {}
+            1..4 => by::<u8>(from, to, length),
+            4..16 => by::<u32>(from, to, length),
+            16..32 => by::<[u64; 2]>(from, to, length),
+            _ => by::<[u64; 4]>(from, to, length),
+        }
     }
 }
 

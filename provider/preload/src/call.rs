@@ -1,6 +1,7 @@
 //! One request to the device, and its reply.
 #![allow(unsafe_code)]
 
+use std::ffi::c_int;
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -50,10 +51,26 @@ struct Needs {
     space: bool,
 }
 
+unsafe extern "C" {
+    fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
+}
+
+/// Dropping a descriptor calls libc's `close`, which is a cancellation point. An ioctl is none.
+pub fn uncancelled<T>(work: impl FnOnce() -> T) -> T {
+    const PTHREAD_CANCEL_DISABLE: c_int = 1;
+    let mut state = 0;
+    // SAFETY: changes only this thread's state.
+    unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &raw mut state) };
+    let result = work();
+    // SAFETY: puts it back.
+    unsafe { pthread_setcancelstate(state, &raw mut state) };
+    result
+}
+
 pub fn call(file: File, kind: u32, payload: &[Part], buffer: &mut [u8]) -> Result<Answer> {
     let mut needs = Needs::default();
     for _ in 0..EXCHANGES {
-        let (reply, answer) = match exchange(file, kind, payload, &needs, buffer) {
+        let (reply, answer) = match uncancelled(|| exchange(file, kind, payload, &needs, buffer)) {
             Err(Errno::PIPE | Errno::CONNRESET | Errno::NOTCONN) => return Err(file.kind.gone()),
             other => other?,
         };

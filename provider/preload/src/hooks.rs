@@ -118,6 +118,16 @@ hooks! {
             _ => next(fd, bytes, length),
         };
 
+    [close] (fd: c_int) -> c_int =
+        |next| {
+            let device = crate::open::device_behind(|| device_file(fd));
+            let result = next(fd);
+            if let (Some(device), 0) = (device, result) {
+                crate::open::await_release(&device);
+            }
+            result
+        };
+
     [prctl] (option: c_int, a: c_ulong, b: c_ulong, c: c_ulong, d: c_ulong) -> c_int =
         |next| {
             let result = next(option, a, b, c, d);

@@ -1,7 +1,8 @@
-//! Opening a device file, and starting the device if none is running.
+//! Opening and closing a device file, and starting the device if none is running.
 
 use std::ffi::c_int;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use ferroce_wire::{self as wire, kind};
 use rustix::io::{Errno, Result, ioctl_fionbio};
@@ -16,11 +17,17 @@ use crate::{launch, settings, space};
 const ATTEMPTS: u32 = 10_000;
 /// A device of ours that exits unused this often cannot run here.
 const STARTS: u32 = 5;
+/// One that is exiting hangs up once. One that does so this often has no descriptor left.
+const HANG_UPS: u32 = 20;
+
+/// Spares the `close` of other processes a system call.
+static HAS_OPENED: AtomicBool = AtomicBool::new(false);
 
 pub fn open(kind: Kind, flags: c_int) -> Result<OwnedFd> {
     let (version, user, job) = (wire::VERSION, geteuid().as_raw(), settings::get().job);
     let device = file::address(format_args!("ferroce/device/{version}/{user}/{job:x}"))?;
-    let mut starts = 0;
+    let (mut starts, mut hang_ups) = (0, 0);
+    HAS_OPENED.store(true, Relaxed);
     for _ in 0..ATTEMPTS {
         match connect(&device, kind, flags) {
             Err(Errno::CONNREFUSED) if starts == STARTS => break,
@@ -32,7 +39,15 @@ pub fn open(kind: Kind, flags: c_int) -> Result<OwnedFd> {
                     return Err(errno);
                 }
             },
-            Err(errno) if errno == Errno::AGAIN || errno == kind.gone() => call::pause(),
+            Err(Errno::AGAIN) => call::pause(),
+            Err(errno) if errno == kind.gone() && hang_ups == HANG_UPS => {
+                settings::log("the direct device has too many open files; see `ulimit -Hn`");
+                return Err(Errno::NFILE);
+            }
+            Err(errno) if errno == kind.gone() => {
+                hang_ups += 1;
+                call::pause();
+            }
             done => return done,
         }
     }
@@ -46,18 +61,49 @@ fn connect(device: &SocketAddrUnix, kind: Kind, flags: c_int) -> Result<OwnedFd>
     options.set(SocketFlags::CLOEXEC, flags & libc::O_CLOEXEC != 0);
     let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, options, None)?;
     let file = File::mark(socket.as_fd(), kind)?;
-    net::connect(&socket, device)?;
+    greet(file, device)?;
+    ioctl_fionbio(&socket, flags & libc::O_NONBLOCK != 0)?;
+    Ok(socket)
+}
+
+fn greet(file: File, device: &SocketAddrUnix) -> Result<()> {
+    net::connect(file.socket, device)?;
     if space::peer(file)?.uid != geteuid().as_raw() {
         settings::log(
             "another user holds the direct device's address: use `ferroce run --private`",
         );
         return Err(Errno::ACCESS);
     }
-    let request = match kind {
+    let request = match file.kind {
         Kind::Verbs => kind::OPEN_VERBS,
         Kind::Cm => kind::OPEN_CM,
     };
-    call(file, request, &[], &mut [])?;
-    ioctl_fionbio(&socket, flags & libc::O_NONBLOCK != 0)?;
-    Ok(socket)
+    call(file, request, &[], &mut []).map(drop)
+}
+
+/// The address of the device, if `file` gives an open `uverbs0`.
+pub fn device_behind<'a>(file: impl FnOnce() -> Option<File<'a>>) -> Option<SocketAddrUnix> {
+    let file = HAS_OPENED
+        .load(Relaxed)
+        .then(file)?
+        .filter(|file| file.kind == Kind::Verbs)?;
+    net::getpeername(file.socket).ok()??.try_into().ok()
+}
+
+/// The kernel destroys a context inside its last `close`, and the program may then free its
+/// buffers. The device has done the same by the time it answers a later connection.
+pub fn await_release(device: &SocketAddrUnix) {
+    let options = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+    call::uncancelled(|| {
+        let socket =
+            net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, options, None).ok()?;
+        greet(
+            File {
+                socket: socket.as_fd(),
+                kind: Kind::Verbs,
+            },
+            device,
+        )
+        .ok()
+    });
 }

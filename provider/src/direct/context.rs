@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use triomphe::Arc;
 
 use super::process::SpaceId;
-use crate::error::{Errno, Result};
+use crate::error::{Error, Result};
 use crate::kernel::{self, Kernel};
 use crate::ring::locked;
 
@@ -43,6 +43,14 @@ fn map<T>(
             "cannot map the direct device's queues ({cause}); see `ulimit -v`"
         )
     })
+}
+
+/// For a record or a ring in a segment that could not be mapped.
+pub fn unmapped() -> Error {
+    error!(
+        ENOMEM,
+        "cannot map the direct device's queues; see `ulimit -v`"
+    )
 }
 
 fn map_arena(kernel: Kernel, serial: u64) -> Result<Arc<Arena>> {
@@ -135,6 +143,8 @@ impl DirectContext {
 
     /// The record of an object that the device has just created.
     pub fn record<T: Shared>(&self, created: Created) -> Result<Record<T>> {
-        Ok(Record::new(&self.own_arena(created.segments)?, created.record).ok_or(Errno::EPROTO)?)
+        // A segment that cannot be mapped fails only the objects that lie in it.
+        let _ = self.own_arena(created.segments);
+        Record::new(&self.arena, created.record).ok_or_else(unmapped)
     }
 }

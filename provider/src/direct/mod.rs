@@ -20,7 +20,7 @@ use ferroce_engine::methods::Created;
 use triomphe::Arc;
 
 use self::completion::{Completions, SharedCq};
-use self::context::DirectContext;
+use self::context::{DirectContext, unmapped};
 use self::deferred::{Deferred, Member};
 use self::qp::DirectQp;
 use self::receive::Receives;
@@ -29,7 +29,7 @@ use self::send::Sends;
 use crate::abi::rxe::{self, AddressVector};
 use crate::abi::sys::*;
 use crate::driver::{Address, Attached, Driver, NewCq, NewQp, NewSrq};
-use crate::error::{Errno, Result};
+use crate::error::Result;
 use crate::kernel::{CqSpec, Kernel, QpSpec, SrqSpec};
 use crate::library::Route;
 use crate::request::Opcodes;
@@ -103,7 +103,7 @@ impl Driver for Direct {
         let (qp, qp_num, cap, created) = self.context.kernel.create_qp::<Created>(spec)?;
         let record = self.context.record::<ferroce_engine::qp::Qp>(created)?;
         let own_receives = || {
-            let queue = Record::new(record.arena(), record.receives.get()).ok_or(Errno::EPROTO)?;
+            let queue = Record::new(record.arena(), record.receives.get()).ok_or_else(unmapped)?;
             Receives::new(self.context.clone(), queue, Some(record.clone()))
         };
         let receives = spec.srq.is_none().then(own_receives).transpose()?;

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use std::mem::MaybeUninit;
 use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 
-use ferroce_engine::arena::{U32, U64, address_of};
+use ferroce_engine::arena::{U32, U64, address_of, copy_short};
 use ferroce_engine::plan::{Direction, Plan};
 use memmap2::{MmapOptions, MmapRaw};
 
@@ -87,7 +87,7 @@ pub unsafe fn gather(address: u64, length: usize, words: &[U64], at: usize) {
     if at.saturating_add(length) <= size_of_val(words) {
         let to = with_exposed_provenance_mut::<u8>(address_of(words) as usize + at);
         // SAFETY: the caller's promise, and atomics may be written through a shared reference.
-        unsafe { to.copy_from(with_exposed_provenance(address as usize), length) };
+        unsafe { copy_short(with_exposed_provenance(address as usize), to, length) };
     }
 }
 
@@ -100,5 +100,5 @@ pub unsafe fn gather(address: u64, length: usize, words: &[U64], at: usize) {
 pub unsafe fn scatter(words: &[U64], address: u64, length: usize) {
     let to = with_exposed_provenance_mut::<u8>(address as usize);
     // SAFETY: the caller's promise.
-    unsafe { to.copy_from(words.as_ptr().cast(), length.min(size_of_val(words))) };
+    unsafe { copy_short(words.as_ptr().cast(), to, length.min(size_of_val(words))) };
 }

@@ -6,7 +6,7 @@ use ferroce_engine::methods::RING_NOW;
 use ferroce_engine::qp::{self, Qp, Receive, ReceiveQueue};
 use triomphe::Arc;
 
-use super::context::DirectContext;
+use super::context::{DirectContext, unmapped};
 use crate::abi::sys::{IBV_QPS_ERR, ib_uverbs_modify_srq};
 use crate::abi::verbs::Sge;
 use crate::driver::ReceiveRing;
@@ -29,7 +29,7 @@ impl Receives {
         queue: Record<ReceiveQueue>,
         qp: Option<Record<Qp>>,
     ) -> Result<Self> {
-        let ring = OwnedRing::new(queue.arena(), &queue.receives).ok_or(Errno::EPROTO)?;
+        let ring = OwnedRing::new(queue.arena(), &queue.receives).ok_or_else(unmapped)?;
         Ok(Self {
             context,
             queue,
@@ -50,7 +50,7 @@ impl Receives {
         if find().is_none() {
             self.context.extend()?;
         }
-        self.ring = find().ok_or(Errno::EPROTO)?;
+        self.ring = find().ok_or_else(unmapped)?;
         Ok(())
     }
 }

@@ -8,6 +8,7 @@ use ferroce_engine::sync::Attention;
 use triomphe::Arc;
 
 use super::completion::SharedCq;
+use super::context::unmapped;
 use super::deferred::{Deferred, Member};
 use super::requester::{BUDGET, Occasion};
 use super::stream::{Activity, Stream};
@@ -41,7 +42,7 @@ impl Sends {
     ) -> Result<Self> {
         let qp = &member.requester.qp;
         Ok(Self {
-            ring: OwnedRing::new(qp.arena(), &qp.wqes).ok_or(Errno::EPROTO)?,
+            ring: OwnedRing::new(qp.arena(), &qp.wqes).ok_or_else(unmapped)?,
             member,
             deferred,
             cqs,

@@ -11,7 +11,7 @@ use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
 use rustc_hash::FxHashMap;
 
-use crate::{Result, os, require};
+use crate::{Result, os};
 
 const SMALLEST: u64 = 128;
 /// A free block of this size or more gives its pages back. It is whole pages on every machine.
@@ -20,8 +20,8 @@ const PAGES: u64 = 64 << 10;
 pub struct Heap {
     pub arena: triomphe::Arc<Arena>,
     pub file: OwnedFd,
-    /// Where the memory starts that was never used.
-    top: Cell<u64>,
+    /// Where each segment's memory starts that was never used.
+    tops: [Cell<u64>; SEGMENTS],
     /// By size, which is a power of two.
     free: RefCell<FxHashMap<u64, Vec<u64>>>,
     /// Freed, but perhaps still written by a turn that was revoked.
@@ -87,28 +87,31 @@ impl Heap {
         Ok(Self {
             arena: Arena::new(file.as_fd()).map_err(os::errno)?.into(),
             file,
-            top: HEAP.into(),
+            tops: std::array::from_fn(|number| arena::segment(number).start.max(HEAP).into()),
             free: RefCell::default(),
             retired: RefCell::default(),
         })
     }
 
+    /// From the first segment with room. So a huge queue that its program could not map leaves the
+    /// later, small ones where the program can.
     fn fresh(&self, size: u64) -> Result<u64> {
-        loop {
-            let (segments, start) = (
-                self.arena.segments(),
-                self.top.get().next_multiple_of(size.min(PAGES)),
+        for (number, top) in self.tops.iter().enumerate() {
+            let (start, end) = (
+                top.get().next_multiple_of(size.min(PAGES)),
+                arena::segment(number).end,
             );
-            if start + size <= arena::segment(segments - 1).end {
-                self.top.set(start + size);
-                return Ok(start);
+            if start + size > end {
+                continue;
             }
-            require(segments < SEGMENTS, Errno::ENOMEM)?;
-            let next = arena::segment(segments);
-            nix::unistd::ftruncate(&self.file, next.end as i64).map_err(|_| Errno::ENOMEM)?;
-            (self.arena.extend(self.file.as_fd(), segments + 1)).map_err(|_| Errno::ENOMEM)?;
-            self.top.set(next.start);
+            if number >= self.arena.segments() {
+                nix::unistd::ftruncate(&self.file, end as i64).map_err(|_| Errno::ENOMEM)?;
+                (self.arena.extend(self.file.as_fd(), number + 1)).map_err(|_| Errno::ENOMEM)?;
+            }
+            top.set(start + size);
+            return Ok(start);
         }
+        Err(Errno::ENOMEM)
     }
 
     fn block(self: &Rc<Self>, length: u64) -> Result<Block> {
@@ -182,6 +185,6 @@ impl Heap {
 
     /// Gives back the memory of a closed context, which peers may go on mapping for a while.
     pub fn discard_all(&self) {
-        self.discard(arena::KEYS..self.top.get().next_multiple_of(PAGES));
+        self.discard(arena::KEYS..arena::segment(self.arena.segments() - 1).end);
     }
 }

@@ -271,34 +271,34 @@ impl Card {
                 .replace(self.objects.get(context, request.pd_handle)?);
         }
         region.access.set(access);
-        self.withdraw_key(context, region.key);
+        self.withdraw_region(region);
         region.publish();
         Ok(())
     }
 
-    pub(super) fn deregister(&mut self, region: &Region) -> Result<()> {
-        require(region.bound_windows.get() == 0, Errno::EBUSY)?;
+    /// Once this returns, no byte moves under the region's key, and none waits in a CQE: on a card
+    /// a message that has arrived is in its buffer, polled or not.
+    fn withdraw_region(&mut self, region: &Region) {
         let context = &region.context;
         self.withdraw_key(context, region.key);
-        if let Some(entry) = context
-            .arena()
-            .key_entry(region.key)
-            .filter(|_| !context.is_closing())
-        {
-            // A message that has arrived is in its buffer by now on a card, polled or not.
-            if entry.had_inline.get() != 0 {
-                for cq in context
-                    .handles(Kind::Cq)
-                    .into_iter()
-                    .filter_map(|handle| self.objects.find::<Cq>(handle))
-                {
-                    cq.place_all_messages(Some(region.key));
-                }
+        let Some(entry) = (context.arena().key_entry(region.key)).filter(|_| !context.is_closing())
+        else {
+            return;
+        };
+        if entry.had_inline.get() != 0 {
+            let cqs = context.handles(Kind::Cq).into_iter();
+            for cq in cqs.filter_map(|handle| self.objects.find::<Cq>(handle)) {
+                cq.place_all_messages(Some(region.key));
             }
-            entry.had_inline.set(0);
-            entry.length.set(0);
         }
-        context.free_key(region.key);
+        entry.had_inline.set(0);
+        entry.length.set(0);
+    }
+
+    pub(super) fn deregister(&mut self, region: &Region) -> Result<()> {
+        require(region.bound_windows.get() == 0, Errno::EBUSY)?;
+        self.withdraw_region(region);
+        region.context.free_key(region.key);
         Ok(())
     }
 
