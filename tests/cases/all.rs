@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 mod addresses;
 mod direct_command;
+mod direct_device;
 mod how_to;
 mod layouts;
 mod middleware;
@@ -28,6 +29,7 @@ fn cases() -> Vec<Case> {
     cases.extend(addresses::cases());
     cases.extend(direct_command::cases());
     cases.extend(how_to::cases());
+    cases.extend(direct_device::cases());
     cases.extend(layouts::cases());
     cases.extend(middleware::cases());
     cases.extend(rdma_core_suite::cases());
