@@ -12,6 +12,7 @@ mod how_to;
 mod layouts;
 mod middleware;
 mod programs;
+mod races;
 mod rdma_core_suite;
 mod runner;
 mod sandbox;
@@ -60,6 +61,9 @@ fn main() -> ExitCode {
     if !arguments.list && conclusion.num_passed + conclusion.num_failed == 0 {
         eprintln!("no guest test ran; --list shows their names");
         return ExitCode::FAILURE;
+    }
+    if !arguments.list {
+        races::print_retries();
     }
     conclusion.exit_code()
 }

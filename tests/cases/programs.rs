@@ -1,5 +1,6 @@
 //! Programs that we did not write, run unmodified.
 
+use crate::races::retry_after_known_races;
 use ferroce_tests::{Case, Guest, Output, Provider, Release, Result, ensure};
 
 /// A server and its client.
@@ -30,15 +31,15 @@ impl Exchange {
         Self::new(&name, &server, &format!("{server} $PEER"), proof)
     }
 
+    fn script(&self) -> String {
+        format!("serve_and_connect '{} >&2' '{}'", self.server, self.client)
+    }
+
     fn on_one_guest(self) -> Case {
         Case::new(self.name.clone(), move |guest| {
-            let script = format!(
-                "fail_on_lost_acknowledgement &\nserve_and_connect '{} >&2' '{}'",
-                self.server, self.client
-            );
-            past_others_races(|| {
+            retry_after_known_races(|| {
                 guest.end_jobs()?;
-                prints(&guest.run(&script)?, &self.proof)
+                prints(&guest.run(&self.script())?, &self.proof)
             })
         })
     }
@@ -46,8 +47,7 @@ impl Exchange {
     /// On the host, and in guests that have no RDMA module loaded. Nothing is tried again.
     fn on_the_direct_device(self) -> [Case; 2] {
         let case = Case::direct(self.name.clone(), move |direct| {
-            let script = format!("serve_and_connect '{} >&2' '{}'", self.server, self.client);
-            prints(&direct.run(&script)?, &self.proof)
+            prints(&direct.run(&self.script())?, &self.proof)
         });
         [case.clone(), case.in_guest()]
     }
@@ -58,8 +58,8 @@ impl Exchange {
             format!("{}::against_stock", self.name),
             move |ferroce, stock| {
                 stock.serve(Provider::Stock);
-                past_others_races(|| self.across(ferroce, stock))?;
-                past_others_races(|| self.across(stock, ferroce))
+                retry_after_known_races(|| self.across(ferroce, stock))?;
+                retry_after_known_races(|| self.across(stock, ferroce))
             },
         )
     }
@@ -76,27 +76,6 @@ impl Exchange {
         self.name = format!("siw::{}", self.name);
         self
     }
-}
-
-/// Failures that stock has just as often. These alone are tried again.
-const OTHERS_RACES: [&str; 3] = [
-    // With -R, perftest's client can be ready for its second connection before the server listens.
-    "Failed to connect RDMA CM events",
-    // See `fail_on_lost_acknowledgement`.
-    "the kernel keeps resending to a QP that has disconnected",
-    // ucmatose's server sends first, which siw refuses if it reads that together with the reply.
-    "cmatose: event: RDMA_CM_EVENT_CONNECT_ERROR, error: -22",
-];
-
-fn past_others_races(mut attempt: impl FnMut() -> Result<()>) -> Result<()> {
-    let is_known = |error: &str| OTHERS_RACES.iter().any(|race| error.contains(race));
-    for _ in 0..5 {
-        match attempt() {
-            Err(error) if is_known(&error.to_string()) => {}
-            verdict => return verdict,
-        }
-    }
-    attempt()
 }
 
 fn prints(output: &Output, proof: &str) -> Result<()> {

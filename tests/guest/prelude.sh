@@ -41,19 +41,3 @@ serve_and_connect() {
     eval "$2"
     wait $server
 }
-
-# Run in the background. rxe does not acknowledge a message if its receiver disconnects at once,
-# and a sender with a retry count of 7 then waits for ever. This ends a job that is stuck so.
-fail_on_lost_acknowledgement() {
-    local retries=/sys/class/infiniband/$DEV/ports/1/hw_counters/completer_retry_err before
-    [[ -e $retries ]] || return 0
-    while sleep 3; do
-        [[ $(rdma resource show qp) == *'state ERR'* ]] || continue
-        before=$(<"$retries")
-        sleep 5
-        if (($(<"$retries") > before + 1)); then
-            echo "the kernel keeps resending to a QP that has disconnected" >&2
-            kill $$
-        fi
-    done
-}
