@@ -1,18 +1,18 @@
-//! `make bench`: stock and ferroce in turn, in one boot. See docs/performance.md.
+//! `make bench`: each subject and its baseline in turn, on one machine. See docs/performance.md.
 
 mod place;
 mod report;
 mod rows;
 
 use clap::Parser;
-use ferroce_tests::{Context, Device, Release, Result, ensure, host};
+use ferroce_tests::{Context, Release, Result, ensure, host};
 use place::Place;
 use report::{Measured, Section};
-use rows::{Probe, Row};
+use rows::{Probe, Row, Site};
 use std::collections::HashMap;
 use std::{fs, path::PathBuf, process::ExitCode};
 
-/// Measures ferroce against the stock providers.
+/// Measures the direct device on this machine, and ferroce against the stock providers.
 #[derive(Parser)]
 struct Options {
     /// Measure only the rows whose names start with one of these; a final $ asks for a whole name
@@ -49,20 +49,26 @@ impl Options {
     fn wants(&self, row: &Row) -> bool {
         let whole = format!("{}$", row.name);
         let named = self.rows.is_empty() || self.rows.iter().any(|start| whole.starts_with(start));
-        let fits = |name: &String| name.starts_with("siw") == (row.device == Device::Siw);
+        let fits = |name: &String| {
+            row.site
+                == if name.starts_with("siw") {
+                    Site::Siw
+                } else {
+                    Site::Rxe
+                }
+        };
         named && self.device.as_ref().is_none_or(fits)
     }
 
-    fn place(&self, device: Device) -> Result<Place> {
-        let (Some(name), Some(address)) = (&self.device, &self.address) else {
-            return Place::boot(self.release, device);
-        };
-        let gid = if device == Device::Siw { 0 } else { self.gid };
-        Ok(Place::Host([
-            ("DEV", name.clone()),
-            ("ADDR", address.clone()),
-            ("GID", gid.to_string()),
-        ]))
+    fn place(&self, site: Site) -> Result<Place> {
+        Ok(
+            match (site, self.device.as_ref().zip(self.address.as_ref())) {
+                (Site::Host, _) => Place::host("rxe0", "127.0.0.1", 1),
+                (Site::Rxe, Some((name, address))) => Place::host(name, address, self.gid),
+                (Site::Siw, Some((name, address))) => Place::host(name, address, 0),
+                (_, None) => Place::boot(self.release, site)?,
+            },
+        )
     }
 }
 
@@ -71,7 +77,7 @@ fn main() -> ExitCode {
 }
 
 fn run(options: &Options) -> Result<()> {
-    let rows: Vec<_> = rows::all()
+    let mut rows: Vec<_> = rows::all()
         .into_iter()
         .filter(|row| options.wants(row))
         .collect();
@@ -87,15 +93,10 @@ fn run(options: &Options) -> Result<()> {
         host::build()?;
     }
     let mut sections = Vec::new();
-    let (rxe, siw): (Vec<_>, _) = rows.into_iter().partition(|row| row.device == Device::Rxe);
-    for (device, rows) in [(Device::Rxe, rxe), (Device::Siw, siw)] {
-        if !rows.is_empty() {
-            sections.push(measure(
-                options.place(device)?,
-                device,
-                rows,
-                options.rounds,
-            )?);
+    for site in [Site::Host, Site::Rxe, Site::Siw] {
+        let here: Vec<_> = rows.extract_if(.., |row| row.site == site).collect();
+        if !here.is_empty() {
+            sections.push(measure(options.place(site)?, site, here, options.rounds)?);
         }
     }
 
@@ -114,25 +115,28 @@ fn run(options: &Options) -> Result<()> {
         out.join("bench.json"),
         format!("{:#}\n", report::json(&sections)),
     )?;
-    report::chart(&sections[0], &out.join("bench.svg"))?;
+    report::chart(&sections, &out.join("bench.svg"))?;
     println!("Written to {}", out.display());
     Ok(())
 }
 
-fn measure(mut place: Place, device: Device, rows: Vec<Row>, rounds: u32) -> Result<Section> {
-    let description = place.describe(device)?;
-    // Rows that share a probe share its figures.
+fn measure(mut place: Place, site: Site, rows: Vec<Row>, rounds: u32) -> Result<Section> {
+    let description = place.describe(site)?;
     let mut figures: HashMap<Probe, Vec<f64>> = HashMap::new();
     let mut measured = Vec::new();
     let total = rows.len();
     for (index, row) in rows.into_iter().enumerate() {
         eprintln!("[{}/{total}] {}", index + 1, row.name);
+        // In a guest, where time is dear, rows that share a probe share its figures.
+        if site == Site::Host {
+            figures.clear();
+        }
         let mut probes = vec![&row.baseline, &row.subject];
         probes.retain(|probe| !figures.contains_key(probe));
         for _ in 0..rounds {
             for &probe in &probes {
                 let samples = place
-                    .samples(device, probe)
+                    .samples(site, probe)
                     .with_context(|| probe.command.clone())?;
                 figures
                     .entry(probe.clone())

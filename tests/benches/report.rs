@@ -32,9 +32,12 @@ pub struct Measured {
 }
 
 impl Measured {
-    /// How many times better the subject is.
+    /// How many times better the subject is: the median of the rounds' ratios.
     fn ratio(&self) -> f64 {
-        let ratio = median(&self.subject) / median(&self.baseline);
+        let rounds = self.subject.iter().zip(&self.baseline);
+        let ratio = median(&Vec::from_iter(
+            rounds.map(|(subject, baseline)| subject / baseline),
+        ));
         if self.row.unit.more_is_better {
             ratio
         } else {
@@ -47,10 +50,11 @@ impl Measured {
             return String::new();
         };
         let noise = 1.0 + (spread(&self.baseline) + spread(&self.subject)) / 100.0;
+        let shown = (target * 100.0).round() / 100.0;
         match self.ratio() {
-            ratio if ratio >= target => format!("{target}x met"),
-            ratio if ratio * noise >= target => format!("{target}x within spread"),
-            _ => format!("{target}x MISSED"),
+            ratio if ratio >= target => format!("{shown}x met"),
+            ratio if ratio * noise >= target => format!("{shown}x within spread"),
+            _ => format!("{shown}x MISSED"),
         }
     }
 }
@@ -78,7 +82,7 @@ pub fn table(sections: &[Section]) -> Result<String> {
             .unwrap_or(0);
         let line = |[name, unit, baseline, subject, ratio, target]: [&str; 6]| {
             format!(
-                "| {name:width$} | {unit:5} | {baseline:>13} | {subject:>13} | {ratio:>6} | {target:18} |\n"
+                "| {name:width$} | {unit:5} | {baseline:>13} | {subject:>13} | {ratio:>6} | {target:19} |\n"
             )
         };
         let figure = |rounds| format!("{} ±{:2.0}%", rounded(median(rounds)), spread(rounds));
@@ -175,33 +179,68 @@ pub fn merge(mut sections: Vec<Section>, newer: Vec<Section>) -> Vec<Section> {
 }
 
 /// The rows of the chart, if they were measured.
-const CHARTED: [(&str, &str); 10] = [
-    ("calls/send", "ibv_post_send, in a burst"),
-    ("calls/empty_poll", "ibv_poll_cq, empty"),
-    ("calls/recv", "ibv_post_recv"),
-    ("calls/poll,list=16", "ibv_poll_cq, per entry"),
+const CHARTED: [(&str, &str); 12] = [
     (
-        "perftest/write_bw,64B",
-        "ib_write_bw, 64 B, through the kernel",
+        "host/write_bw,64KiB",
+        "64 KiB writes, against process_vm_writev",
+    ),
+    (
+        "host/write_bw,64KiB,--mmap",
+        "64 KiB writes between mapped files, against it",
+    ),
+    ("host/write_bw,4KiB", "4 KiB writes, against it"),
+    ("host/write_bw,64B", "64 B writes, against it"),
+    (
+        "host/send_bw,64KiB",
+        "64 KiB sends, against UCX's shared memory",
+    ),
+    ("host/send_bw,64B", "64 B sends, against UCX"),
+    ("host/send_lat,64B", "64 B send latency, against UCX"),
+    (
+        "direct/write_bw,64KiB",
+        "64 KiB writes, against stock on rxe (emulated)",
+    ),
+    (
+        "direct/send_lat,64B",
+        "64 B send latency, against stock on rxe (emulated)",
+    ),
+    (
+        "calls/send",
+        "ibv_post_send in a burst, against stock (emulated)",
+    ),
+    (
+        "calls/empty_poll",
+        "Empty ibv_poll_cq, against stock (emulated)",
     ),
     (
         "perftest/write_bw,64KiB",
-        "ib_write_bw, 64 KiB, through the kernel",
+        "64 KiB writes, against stock (emulated)",
     ),
-    ("direct/write_bw,64KiB", "ib_write_bw, 64 KiB, direct path"),
-    ("direct/send_bw,64KiB", "ib_send_bw, 64 KiB, direct path"),
-    ("direct/send_bw,64B", "ib_send_bw, 64 B, direct path"),
-    ("direct/send_lat,64B", "ib_send_lat, 64 B, direct path"),
 ];
+/// The ratio at which the bars start.
+const LEFT: f64 = 0.5;
+const DIRECT: RGBColor = RGBColor(183, 65, 14);
+const KERNEL: RGBColor = RGBColor(70, 100, 140);
 
-/// Draws nothing for a section that has none of the chart's rows.
-pub fn chart(section: &Section, file: &Path) -> Result<()> {
-    let bar = |(name, label)| {
-        let measured = section
-            .rows
-            .iter()
-            .find(|measured| measured.row.name == name)?;
-        Some((label, measured.ratio()))
+/// Draws nothing if none of the chart's rows was measured.
+pub fn chart(sections: &[Section], file: &Path) -> Result<()> {
+    let bar = |(name, label): (&str, &'static str)| {
+        let find = |section: &Section| {
+            section
+                .rows
+                .iter()
+                .find(|it| it.row.name == name)
+                .map(Measured::ratio)
+        };
+        let (section, ratio) = sections.iter().find_map(|it| Some((it, find(it)?)))?;
+        let emulated = section.place.ends_with("(emulated)");
+        let label = if emulated {
+            label
+        } else {
+            label.trim_end_matches(" (emulated)")
+        };
+        let on_kernel = name.starts_with("calls") || name.starts_with("perftest");
+        Some((label, ratio, if on_kernel { KERNEL } else { DIRECT }))
     };
     let bars: Vec<_> = CHARTED.into_iter().filter_map(bar).collect();
     let Some(longest) = bars.iter().map(|bar| bar.1).reduce(f64::max) else {
@@ -213,22 +252,25 @@ pub fn chart(section: &Section, file: &Path) -> Result<()> {
     canvas.fill(&WHITE)?;
     let canvas = canvas.margin(10, 10, 10, 10);
     let canvas = canvas.titled(
-        "Times as fast as stock librxe (the line is stock)",
+        "Times as fast (the line is 1x; logarithmic)",
         ("sans-serif", 22),
     )?;
-    let canvas = canvas.titled(&section.place, ("sans-serif", 13))?;
-    let axes = (0.0..longest.max(1.0) * 1.12, count..0.0);
+    let canvas = canvas.titled(
+        "Red: the direct device. Blue: the provider on the kernel's rxe.",
+        ("sans-serif", 17),
+    )?;
+    let axes = ((LEFT..longest.max(1.0) * 1.6).log_scale(), count..0.0);
     let mut chart = ChartBuilder::on(&canvas)
-        .margin_left(290)
+        .margin_left(400)
         .build_cartesian_2d(axes.0, axes.1)?;
     let text = |side| TextStyle::from(("sans-serif", 17)).pos(Pos::new(side, VPos::Center));
-    for (index, (label, ratio)) in bars.into_iter().enumerate() {
+    for (index, (label, ratio, colour)) in bars.into_iter().enumerate() {
         let middle = index as f64 + 0.5;
-        let corners = [(0.0, middle - 0.35), (ratio, middle + 0.35)];
+        let corners = [(LEFT, middle - 0.35), (ratio, middle + 0.35)];
         let area = chart.plotting_area();
-        area.draw(&Rectangle::new(corners, RGBColor(183, 65, 14).filled()))?;
+        area.draw(&Rectangle::new(corners, colour.filled()))?;
         area.draw(
-            &(EmptyElement::at((0.0, middle)) + Text::new(label, (-8, 0), text(HPos::Right))),
+            &(EmptyElement::at((LEFT, middle)) + Text::new(label, (-8, 0), text(HPos::Right))),
         )?;
         let figure = Text::new(format!("{ratio:.1}x"), (8, 0), text(HPos::Left));
         area.draw(&(EmptyElement::at((ratio.max(1.0), middle)) + figure))?;

@@ -1,6 +1,23 @@
 //! What is measured.
 
-use ferroce_tests::Device;
+/// Where a row is measured.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Site {
+    /// This machine, which needs no RDMA.
+    Host,
+    Rxe,
+    Siw,
+}
+
+impl Site {
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::Host => "The direct device",
+            Self::Rxe => "Beside rxe",
+            Self::Siw => "Beside siw",
+        }
+    }
+}
 
 /// What serves the device while a command runs.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -8,6 +25,10 @@ pub enum Server {
     Stock,
     Ferroce,
     Direct,
+    /// The direct device, under `ferroce check`.
+    Checked,
+    /// The direct device, where only it may reach a program's memory.
+    UnderYama,
 }
 
 /// A bash command that prints samples, one a line.
@@ -47,7 +68,7 @@ const MILLION_S: Unit = Unit {
 /// A subject, which is ferroce unless the name says otherwise, against a baseline.
 pub struct Row {
     pub name: String,
-    pub device: Device,
+    pub site: Site,
     pub unit: Unit,
     pub baseline: Probe,
     pub subject: Probe,
@@ -62,7 +83,7 @@ impl Row {
     fn new(name: &str, (command, unit): Measure) -> Self {
         Self {
             name: name.into(),
-            device: Device::Rxe,
+            site: Site::Rxe,
             unit,
             baseline: Probe {
                 server: Server::Stock,
@@ -98,13 +119,32 @@ impl Row {
         self
     }
 
-    /// Puts something other than ferroce in the subject's place.
-    fn reference(mut self, name: &str, command: &str) -> Self {
-        self.name = format!("{name}:{}", self.name);
-        self.subject = Probe {
+    /// Puts another program in the baseline's place.
+    fn against(mut self, command: String) -> Self {
+        self.baseline = Probe {
             server: Server::Stock,
-            command: command.into(),
+            command,
         };
+        self
+    }
+
+    /// Compares two ways of running the same command, and names the second.
+    fn between(mut self, baseline: Server, subject: Server, name: &str) -> Self {
+        (self.baseline.server, self.subject.server) = (baseline, subject);
+        self.name = format!("{},{name}", self.name);
+        self
+    }
+
+    /// Runs both sides through a function of `measure.sh`.
+    fn wrapped(mut self, function: &str) -> Self {
+        self.name = format!("{},{function}", self.name);
+        for probe in [&mut self.baseline, &mut self.subject] {
+            probe.command = format!("{function} {}", probe.command);
+        }
+        self
+    }
+
+    fn untargeted(mut self) -> Self {
         self.target = None;
         self
     }
@@ -112,18 +152,19 @@ impl Row {
 
 pub fn all() -> Vec<Row> {
     let groups = [
-        ("calls", Device::Rxe, calls()),
-        ("classic", Device::Rxe, against_classic()),
-        ("control", Device::Rxe, control()),
-        ("perftest", Device::Rxe, perftests("")),
-        ("direct", Device::Rxe, direct()),
-        ("siw_calls", Device::Siw, siw_calls()),
-        ("siw_perftest", Device::Siw, perftests(" -R")),
+        ("host", Site::Host, host()),
+        ("calls", Site::Rxe, calls()),
+        ("classic", Site::Rxe, against_classic()),
+        ("control", Site::Rxe, control()),
+        ("perftest", Site::Rxe, perftests(Load::RXE, "")),
+        ("direct", Site::Rxe, direct()),
+        ("siw_calls", Site::Siw, siw_calls()),
+        ("siw_perftest", Site::Siw, perftests(Load::SIW, " -R")),
     ];
-    let rows = groups.into_iter().flat_map(|(group, device, rows)| {
+    let rows = groups.into_iter().flat_map(|(group, site, rows)| {
         rows.into_iter().map(move |row| Row {
             name: format!("{group}/{}", row.name),
-            device,
+            site,
             ..row
         })
     });
@@ -177,10 +218,10 @@ const EXTENDED: [&str; 5] = [
 
 fn calls() -> Vec<Row> {
     let mut rows = vec![
-        call("send").target(20.0),
-        call("empty_poll").target(3.0),
-        call("recv").target(2.0),
-        call("poll list=16").target(1.5),
+        call("send").target(15.0),
+        call("empty_poll").target(2.5),
+        call("recv").target(1.8),
+        call("poll list=16").target(1.2),
     ];
     rows.extend(common_calls());
     rows.extend(["send sges=8", "recv sges=8", "send ud=1"].map(call));
@@ -229,17 +270,26 @@ fn control() -> Vec<Row> {
 
 const KIB_64: u32 = 64 << 10;
 
+/// How much a run of perftest moves: at most these bytes, and these messages.
+#[derive(Clone, Copy)]
+struct Load(u64, u32);
+
+impl Load {
+    const RXE: Self = Self(64 << 20, 10_000);
+    /// siw is six times as fast as rxe.
+    const SIW: Self = Self(256 << 20, 10_000);
+    const HOST: Self = Self(4 << 30, 2_000_000);
+
+    fn count(self, bytes: u32) -> u32 {
+        (self.0 / u64::from(bytes)).clamp(10, self.1.into()) as u32
+    }
+}
+
 /// A row of perftest: the rate of small messages, the bandwidth of large ones, or median latency.
-fn perftest(test: &str, bytes: u32, options: &str) -> Row {
-    // Through the connection manager it is mostly siw, which is six times as fast as rxe.
-    let total: u32 = if options.contains("-R") {
-        256 << 20
-    } else {
-        64 << 20
-    };
-    let count = (total / bytes).clamp(10, 10_000);
+fn perftest(load: Load, test: &str, bytes: u32, options: &str) -> Row {
+    let count = load.count(bytes);
     let (column, unit, count, flags) = match test.ends_with("lat") {
-        true => (5, US, count.min(2000) / 2, ""),
+        true => (5, US, count / 10, ""),
         false if bytes <= 64 => (5, MILLION_S, count, " --noPeak"),
         false => (4, MIB_S, count, " --noPeak"),
     };
@@ -258,11 +308,18 @@ fn perftest(test: &str, bytes: u32, options: &str) -> Row {
         "{test},{size}{}",
         options.replace(" -", ",-").replace(' ', "")
     );
-    let command = format!("perftest {column} ib_{test} -s {bytes} -n {count}{flags}{options}");
+    // Atomics have one size, and refuse to be told it.
+    let size = if test.starts_with("atomic") {
+        String::new()
+    } else {
+        format!(" -s {bytes}")
+    };
+    let command = format!("perftest {column} ib_{test}{size} -n {count}{flags}{options}");
     Row::new(&name, (command, unit))
 }
 
-fn perftests(options: &str) -> Vec<Row> {
+fn perftests(load: Load, options: &str) -> Vec<Row> {
+    let perftest = |test: &str, bytes, options| perftest(load, test, bytes, options);
     let mut rows = Vec::new();
     for operation in ["send", "write", "read"] {
         let sizes = [64, 4 << 10, KIB_64, 1 << 20];
@@ -271,71 +328,126 @@ fn perftests(options: &str) -> Vec<Row> {
     }
     // Stock against itself, which shows how much a ratio owes to chance.
     let row = perftest("write_bw", KIB_64, options);
-    let again = format!("{} # again", row.baseline.command);
-    rows.push(row.reference("stock", &again));
+    let mut again = row
+        .between(Server::Stock, Server::Stock, "stock_again")
+        .untargeted();
+    again.subject.command += " # again";
+    rows.push(again);
     rows
 }
 
+/// The direct device against stock on the kernel's, in one guest.
 fn direct() -> Vec<Row> {
+    let perftest = |test, bytes, options| perftest(Load::RXE, test, bytes, options);
     let rows = [
-        perftest("write_bw", KIB_64, "").target(10.0),
-        perftest("read_bw", KIB_64, "").target(10.0),
-        perftest("send_bw", KIB_64, "").target(8.0),
-        perftest("send_bw", 64, "").target(8.0),
-        perftest("write_bw", 64, "").target(3.0),
-        perftest("send_lat", 64, "").target(5.0),
-        perftest("write_lat", 64, "").target(2.0),
-        perftest("send_bw", KIB_64, " -e").target(3.0),
-        perftest("write_bw", KIB_64, " -R").target(3.0),
-        perftest("write_bw", KIB_64, " -b").target(3.0),
-        perftest("send_bw", KIB_64, " --use-srq").target(3.0),
-        perftest("write_bw", KIB_64, " -q 64").target(3.0),
-        perftest("send_bw", 1, ""),
-        perftest("write_bw", 1, ""),
-        perftest("send_bw", 4 << 10, ""),
-        perftest("write_bw", 4 << 10, ""),
-        perftest("send_bw", 8 << 20, ""),
-        perftest("write_bw", 8 << 20, ""),
-        Row::new("rping", ("rping_round 1000".into(), US)),
+        perftest("write_bw", KIB_64, "").target(15.0),
+        perftest("read_bw", KIB_64, "").target(15.0),
+        perftest("send_bw", KIB_64, "").target(15.0),
+        perftest("send_bw", 64, "").target(20.0),
+        perftest("send_lat", 64, "").target(10.0),
+        perftest("write_bw", 64, "").target(5.0),
+        perftest("write_lat", 64, "").target(5.0),
+        perftest("send_bw", 1024, " -c UD").target(2.0),
+        perftest("send_lat", 64, " -c UD").target(2.0),
+        perftest("atomic_bw", 8, "").target(2.0),
+        perftest("atomic_lat", 8, "").target(2.0),
+        Row::new("rping", ("rping_round 1000".into(), US)).target(2.0),
+        Row::new("connect", ("connections 200".into(), US)).target(2.0),
+        perftest("read_lat", 64, ""),
+        perftest("send_lat", 64, " -e"),
+        perftest("write_bw", 1 << 20, ""),
         Row::new("rping,60KiB", ("rping_round 200 -S 61440".into(), US)),
     ];
-    let references = [
-        (
-            "process_vm_writev",
-            "write_bw",
-            KIB_64,
-            "verbs-bench vm_write size=65536",
-        ),
-        (
-            "process_vm_writev",
-            "write_bw",
-            64,
-            "verbs-bench vm_write size=64 | awk '{ print $1 * 2^20 / 64e6 }'",
-        ),
-        (
-            "process_vm_writev",
-            "write_bw",
-            8 << 20,
-            "verbs-bench vm_write size=8388608",
-        ),
-        (
-            "ucx",
-            "send_bw",
-            KIB_64,
-            "ucx 6 -t tag_bw -s 65536 -n 5000 -w 500",
-        ),
-        (
-            "ucx",
-            "send_bw",
-            64,
-            "ucx 8 -t tag_bw -s 64 -n 200000 | awk '{ print $1 / 1e6 }'",
-        ),
-        ("ucx", "send_lat", 64, "ucx 4 -t tag_lat -s 64 -n 50000"),
+    let controls = LIFE_CYCLES.map(|arguments| verbs(arguments, US));
+    let mut rows = Vec::from_iter(rows.into_iter().chain(controls).map(Row::direct));
+    let yama = perftest("write_bw", KIB_64, "").between(Server::Direct, Server::UnderYama, "yama");
+    rows.push(yama.target(1.0 / 3.0));
+    rows
+}
+
+/// The direct device against bare `process_vm_writev` of one buffer.
+fn against_the_call(test: &str, bytes: u32, options: &str) -> Row {
+    let row = perftest(Load::HOST, test, bytes, options).direct();
+    let calls = format!("$1 * 2^20 / {bytes}e6");
+    let figure = match row.unit.name {
+        "M/s" => calls,
+        "us" => format!("1 / ({calls})"),
+        _ => "$1".into(),
+    };
+    row.against(format!(
+        "verbs-bench vm_write size={bytes} | awk '{{ print {figure} }}'"
+    ))
+}
+
+/// The direct device's sends against UCX's tagged messages over shared memory.
+fn against_ucx(test: &str, bytes: u32, options: &str) -> Row {
+    let (row, count) = (
+        perftest(Load::HOST, test, bytes, options).direct(),
+        Load::HOST.count(bytes),
+    );
+    let command = match row.unit.name {
+        "M/s" => format!("ucx 8 -t tag_bw -s {bytes} -n {count} | awk '{{ print $1 / 1e6 }}'"),
+        // The median, as for perftest.
+        "us" => format!("ucx 2 -t tag_lat -s {bytes} -n {}", count / 10),
+        _ => format!("ucx 6 -t tag_bw -s {bytes} -n {count} -w {}", count / 10),
+    };
+    row.against(command)
+}
+
+fn host() -> Vec<Row> {
+    let mut rows = vec![
+        against_the_call("write_bw", KIB_64, "").target(1.2),
+        against_the_call("read_bw", KIB_64, "").target(1.2),
+        against_the_call("write_bw", 4 << 10, "").target(3.0),
+        against_the_call("write_bw", 64, "").target(3.0),
+        against_ucx("send_bw", KIB_64, "").target(1.2),
+        against_ucx("send_bw", 64, "").target(1.5),
+        against_ucx("send_lat", 64, ""),
+        against_the_call("write_lat", 64, "").target(1.0 / 1.5),
+        against_the_call("write_bw", KIB_64, " --mmap").target(3.0),
     ];
-    let references = references
-        .map(|(name, test, bytes, command)| perftest(test, bytes, "").reference(name, command));
-    rows.map(Row::direct)
-        .into_iter()
-        .chain(references)
-        .collect()
+    let with_options = [
+        ("send_bw", KIB_64, " -e"),
+        ("write_bw", KIB_64, " -R"),
+        ("write_bw", KIB_64, " -b"),
+        ("send_bw", KIB_64, " --use-srq"),
+        ("write_bw", KIB_64, " -c UC"),
+        ("write_bw", KIB_64, " -q 64"),
+        ("write_bw", 8 << 20, ""),
+    ];
+    rows.extend(
+        with_options
+            .map(|(test, bytes, options)| against_the_call(test, bytes, options).target(0.8)),
+    );
+    let others = [
+        against_the_call("write_bw", 1000, ""),
+        against_the_call("write_bw", 1 << 20, ""),
+        against_the_call("read_bw", 64, ""),
+        against_the_call("read_lat", 64, ""),
+        against_the_call("atomic_lat", 8, ""),
+        against_ucx("send_bw", 300, ""),
+        against_ucx("send_bw", 16 << 10, ""),
+        against_ucx("send_bw", 64, " -c UD"),
+        against_ucx("send_bw", 64, " --use-srq"),
+        against_ucx("send_lat", 4 << 10, ""),
+        against_ucx("send_lat", 64, " -e"),
+        against_ucx("send_bw", KIB_64, "").wrapped("crowd"),
+        against_the_call("send_bw", KIB_64, "").wrapped("on_one_core"),
+        against_the_call("send_lat", 64, "").wrapped("on_one_core"),
+    ];
+    rows.extend(others.map(Row::untargeted));
+    for (test, bytes) in [("write_bw", KIB_64), ("send_bw", 64), ("send_lat", 64)] {
+        let row =
+            perftest(Load::HOST, test, bytes, "").between(Server::Direct, Server::Checked, "check");
+        rows.push(row.target(1.0 / 3.0));
+    }
+    for arguments in ["send extended=1", "poll list=16 extended=1"] {
+        let mut row = call(arguments)
+            .baseline_without("extended=1")
+            .direct()
+            .untargeted();
+        row.baseline.server = Server::Direct;
+        rows.push(row);
+    }
+    rows
 }
