@@ -192,6 +192,8 @@ pub struct OldestSend {
     /// Its index in the ring.
     pub position: u32,
     pub bytes_done: u32,
+    /// The device says that it waits for the peer to post a receive.
+    pub awaits_receive: bool,
     pub wqe: Wqe,
 }
 

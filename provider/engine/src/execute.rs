@@ -409,9 +409,7 @@ impl<'a, E: Executor> Batch<'a, '_, E> {
                 if !reached {
                     return Err(Stop::Declined);
                 }
-                if span.key.had_inline.get() == 0 {
-                    span.key.had_inline.set(1);
-                }
+                (span.key).note_message_in(self.job.receive_lane.lane.cq_handle.get());
                 (self.job.receive_lane).stage_inline(
                     &completion,
                     span.key.region.get(),

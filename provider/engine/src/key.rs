@@ -15,6 +15,8 @@ pub const SHARED: u32 = 2;
 /// The device has mapped it too, and copies with no system call.
 pub const MAPPED: u32 = 4;
 
+pub const MANY_CQS: u32 = u32::MAX;
+
 /// The device changes one only after it has cleared `key` and revoked every turn.
 #[repr(C, align(64))]
 pub struct Key {
@@ -29,8 +31,8 @@ pub struct Key {
     pub region: U32,
     /// The QP to which a type 2 window is bound, or zero.
     pub qp_num: U32,
-    /// Set by a sender that has put a message for this region into a CQE.
-    pub had_inline: U32,
+    /// Where messages for this region may wait: zero, one more than a CQ's handle, or [`MANY_CQS`].
+    pub message_cq: Published,
     pub iova: U64,
     pub length: U64,
     pub address: U64,
@@ -75,17 +77,30 @@ impl Arena {
         })
     }
 
-    /// The same for an SGE, given as its two words.
+    /// The same for at most `wanted` bytes of an SGE, which is given as its two words. As on a card,
+    /// the part of a receive that no message reaches may lie outside its region.
     #[inline]
     pub fn translate_sge(
         &self,
         [iova, rest]: &[U64; 2],
         pd: u32,
         writing: bool,
+        wanted: u32,
     ) -> Option<Span<'_>> {
         let rights = if writing { IBV_ACCESS_LOCAL_WRITE } else { 0 };
-        let rest = rest.get();
-        self.translate((rest >> 32) as u32, pd, rights, iova.get(), rest as u32)
+        let (key, length) = ((rest.get() >> 32) as u32, wanted.min(rest.get() as u32));
+        self.translate(key, pd, rights, iova.get(), length)
             .filter(|span| span.key.flags.get() & WINDOW == 0)
+    }
+}
+
+impl Key {
+    /// Notes that a message for this region is about to wait in a CQE.
+    #[inline]
+    pub fn note_message_in(&self, cq_handle: u32) {
+        let (known, mark) = (self.message_cq.get(), cq_handle.wrapping_add(1));
+        if known != mark && known != MANY_CQS && !self.message_cq.replace(0, mark) {
+            self.message_cq.set(MANY_CQS);
+        }
     }
 }

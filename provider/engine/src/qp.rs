@@ -27,6 +27,8 @@ pub struct Qp {
     pub seat: U32,
     /// Counts the times that the device executed what the poster had put off.
     pub picked_up: U32,
+    /// For the log: the device's last wait for a request was for a receive.
+    pub awaits_receive: U32,
     /// The offset of its own receive queue or of its SRQ.
     pub receives: U64,
     pub wqes: Shape,

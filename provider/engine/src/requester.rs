@@ -121,8 +121,8 @@ impl<'a> Request<'a> {
         }
         let mut start = 0;
         for sge in qp::sges(self.data, self.wqe.num_sge.get()) {
-            let span =
-                (self.arena.translate_sge(sge, self.pd, writing)).ok_or(IBV_WC_LOC_PROT_ERR)?;
+            let span = (self.arena.translate_sge(sge, self.pd, writing, u32::MAX))
+                .ok_or(IBV_WC_LOC_PROT_ERR)?;
             visit(span.into(), Some(span), start);
             start += u64::from(span.length);
         }

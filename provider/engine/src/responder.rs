@@ -89,7 +89,9 @@ impl<'a> Responder<'a> {
             let Some(sge) = sges.next() else {
                 return too_short;
             };
-            let span = self.arena.translate_sge(sge, pd, true);
+            let span = self
+                .arena
+                .translate_sge(sge, pd, true, length - start as u32);
             let span = span.ok_or(Nak::Receive(IBV_WC_LOC_PROT_ERR))?;
             visit(span, start);
             start += u64::from(span.length);

@@ -51,7 +51,8 @@ impl<D: Driver> Member for Qp<D> {
                 self.qp_num,
                 oldest.wqe.wr_id,
                 waited.as_secs(),
-                self.circumstances().stall(&oldest.wqe)
+                self.circumstances()
+                    .stall(&oldest.wqe, oldest.awaits_receive)
             );
         }
     }

@@ -106,14 +106,14 @@ impl Driver for Direct {
             let queue = Record::new(record.arena(), record.receives.get()).ok_or_else(unmapped)?;
             Receives::new(self.context.clone(), queue, Some(record.clone()))
         };
-        let receives = spec.srq.is_none().then(own_receives).transpose()?;
+        let receives = (cap.max_recv_wr != 0).then(own_receives).transpose()?;
         let member = Arc::try_new(Member::new(Requester::new(
             self.context.clone(),
             record,
             qp_num,
         )))?;
         let cqs = [attached.send_cq.clone(), attached.recv_cq.clone()];
-        let sends = Sends::new(member.clone(), self.deferred.clone(), cqs)?;
+        let sends = Sends::new(member.clone(), self.deferred.clone(), cqs, cap.max_send_wr)?;
         let driver = DirectQp {
             member,
             deferred: self.deferred.clone(),

@@ -129,6 +129,7 @@ impl DriverQp for DirectQp {
         let qp = &self.member.requester.qp;
         let (ring, position) = (qp.arena().ring(&qp.wqes)?, qp.send.consumer.get());
         (qp.send.waiting() != 0).then(|| OldestSend {
+            awaits_receive: qp.awaits_receive.get() != 0,
             position,
             bytes_done: qp.send.progress.get(),
             wqe: read_send(ring.at(position)),

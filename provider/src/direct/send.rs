@@ -15,7 +15,7 @@ use super::stream::{Activity, Stream};
 use crate::abi::sys::IBV_SEND_INLINE;
 use crate::abi::verbs::Sge;
 use crate::driver::{Address, Published, SendRing};
-use crate::error::{Errno, Result};
+use crate::error::Result;
 use crate::request::{Operands, Request};
 
 pub struct Sends {
@@ -23,6 +23,8 @@ pub struct Sends {
     deferred: Arc<Deferred>,
     cqs: [Arc<SharedCq>; 2],
     ring: OwnedRing<Wqe>,
+    /// Zero for a QP that asked for no send queue, whose ring has one entry all the same.
+    capacity: u32,
     /// The index of the WQE that is being written, and how many finished ones are unpublished.
     index: u32,
     unpublished: u32,
@@ -39,6 +41,7 @@ impl Sends {
         member: Arc<Member>,
         deferred: Arc<Deferred>,
         cqs: [Arc<SharedCq>; 2],
+        capacity: u32,
     ) -> Result<Self> {
         let qp = &member.requester.qp;
         Ok(Self {
@@ -46,6 +49,7 @@ impl Sends {
             member,
             deferred,
             cqs,
+            capacity,
             index: 0,
             unpublished: 0,
             stream: Stream::new(),
@@ -63,7 +67,7 @@ impl Sends {
     #[inline]
     fn has_room(&self) -> bool {
         let consumer = self.member.requester.qp.send.consumer.get();
-        self.index.wrapping_sub(consumer) < self.ring.capacity()
+        self.index.wrapping_sub(consumer) < self.capacity
     }
 
     #[inline]
@@ -80,11 +84,13 @@ impl Sends {
     #[cold]
     fn make_room(&mut self) -> Result<()> {
         self.run(self.member.requester.context.space()?, Occasion::Stream);
-        if self.has_room() {
-            Ok(())
-        } else {
-            Err(Errno::ENOMEM.into())
-        }
+        let capacity = self.capacity;
+        require!(
+            self.has_room(),
+            ENOMEM,
+            "the send queue is full: max_send_wr is {capacity}; wait for completions"
+        );
+        Ok(())
     }
 }
 
@@ -212,7 +218,7 @@ impl SendRing for Sends {
             (self.requests, self.bytes) = (0, 0);
         }
         self.requests += count;
-        let full = self.requests >= (BATCH as u32).min(self.ring.capacity() / 2)
+        let full = self.requests >= (BATCH as u32).min(self.capacity / 2)
             || self.bytes >= (BUDGET / 2).into();
         if streaming && !full {
             requester.ask_for(Attention::Later);

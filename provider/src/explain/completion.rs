@@ -18,7 +18,6 @@ pub struct Circumstances<'a> {
     pub history: History,
 }
 
-const NO_ANSWER: &str = "it is gone or not in RTR, the GID, QP number or PSN is wrong, path_mtu is over the link's MTU, or UDP port 4791 is blocked; try `ferroce doctor --peer`";
 pub const IWARP_DOES_NOT_RETRY: &str =
     "iWARP does not retry, so a send that arrives before its receive is posted ends the connection";
 
@@ -41,7 +40,7 @@ impl Circumstances<'_> {
         line
     }
 
-    pub fn stall(&self, wqe: &Wqe) -> String {
+    pub fn stall(&self, wqe: &Wqe, awaits_receive: bool) -> String {
         let mask = IBV_QP_STATE | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_RETRY_CNT | IBV_QP_TIMEOUT;
         let qp = self.kernel.query_qp(self.handle, mask).unwrap_or_default();
         let is_read = |opcode| opcode == IBV_WR_RDMA_READ || Opcodes::ATOMICS.contains(opcode);
@@ -51,6 +50,8 @@ impl Circumstances<'_> {
             "the QP is in SQD; move it back to RTS".into()
         } else if qp.max_rd_atomic == 0 && wqe.opcode().is_some_and(is_read) {
             "the QP's max_rd_atomic is 0, so it can send no read or atomic".into()
+        } else if awaits_receive {
+            "the peer has no receive posted".into()
         } else if self.met_no_receive(Some(wqe)) {
             "the peer probably has no receive posted (rcvd_rnr_err rose)".into()
         } else if self.qp_type != IBV_QPT_RC {
@@ -58,12 +59,21 @@ impl Circumstances<'_> {
         } else {
             let patience = match (qp.timeout, qp.retry_cnt) {
                 (0, _) => "; with timeout 0 the request is never sent again",
-                (_, 7) => "; with retry_cnt 7 rxe tries for ever",
+                (_, 7) if !self.device.is_direct => "; with retry_cnt 7 rxe tries for ever",
                 _ => "",
             };
-            format!("the peer does not answer: {NO_ANSWER}{patience}")
+            format!("the peer does not answer: {}{patience}", self.no_answer())
         };
         format!("({}): {cause}", describe(wqe))
+    }
+
+    fn no_answer(&self) -> &'static str {
+        match self.device.is_direct {
+            true => "it is gone or not in RTR, or either end's QP number or PSN is wrong",
+            false => {
+                "it is gone or not in RTR, the GID, QP number or PSN is wrong, path_mtu is over the link's MTU, or UDP port 4791 is blocked; try `ferroce doctor --peer`"
+            }
+        }
     }
 
     fn met_no_receive(&self, wqe: Option<&Wqe>) -> bool {
@@ -155,7 +165,7 @@ impl Circumstances<'_> {
             IBV_WC_RETRY_EXC_ERR if self.met_no_receive(wqe) => {
                 "the peer probably had no receive posted (rcvd_rnr_err rose), and the wait used up retry_cnt; post receives before the sender starts, or set retry_cnt to 7"
             }
-            IBV_WC_RETRY_EXC_ERR => return format!("the peer never answered: {NO_ANSWER}"),
+            IBV_WC_RETRY_EXC_ERR => return format!("the peer never answered: {}", self.no_answer()),
             IBV_WC_RNR_RETRY_EXC_ERR => {
                 "the peer had no receive posted; post receives before the sender starts, or set rnr_retry to 7 to wait for ever"
             }

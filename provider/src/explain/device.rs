@@ -15,6 +15,8 @@ use crate::log::{self, Level};
 #[derive(Default)]
 pub struct Device {
     pub name: String,
+    /// It is the direct device, which has no network behind it.
+    pub is_direct: bool,
     port: PathBuf,
     counters_at_open: Vec<(String, u64)>,
 }
@@ -28,8 +30,10 @@ impl Device {
         let mut device = Self {
             name: name.to_string_lossy().into(),
             port,
-            counters_at_open: Vec::new(),
+            ..Default::default()
         };
+        device.is_direct =
+            device.read("../../device/modalias").as_deref() == Some("ferroce:direct");
         device.counters_at_open = device.counters();
         device
     }
@@ -101,6 +105,7 @@ impl Device {
             .flatten()
             .flatten();
         let mut devices = entries.map(|entry| Self {
+            is_direct: false,
             name: entry.file_name().to_string_lossy().into(),
             port: entry.path().join("ports/1"),
             counters_at_open: Vec::new(),
@@ -142,6 +147,9 @@ pub fn address(device: &Device, attr: &ibv_ah_attr, errno: Errno) -> Option<Stri
         Some(source) if source.is_ipv4() != destination.is_ipv4() => Some(format!(
             "grh.sgid_index {index} is {source} and grh.dgid is {destination}; both must be IPv4 or both IPv6 ({})",
             device.gids()
+        )),
+        Some(_) if errno == Errno::ETIMEDOUT && device.is_direct => Some(format!(
+            "grh.dgid {destination} is not this host's, and the direct device reaches no other; use a kernel device (`ferroce run --kernel`)"
         )),
         Some(source) if errno == Errno::ETIMEDOUT && source.is_ipv4() && device.sibling_has(destination) => Some(format!(
             "grh.dgid {destination} is this host's own, on another device, and Linux ignores ARP from its own address {source}; set the sysctls net.ipv4.conf.IFACE.accept_local=1 and rp_filter=0 on both interfaces, and net.ipv4.conf.all.rp_filter=0"

@@ -203,6 +203,7 @@ impl DriverQp for RxeQp {
         let slot = self.sends.outstanding().next()?;
         let transfer = wqe::send_transfer(slot);
         Some(OldestSend {
+            awaits_receive: false,
             position,
             bytes_done: transfer.length.saturating_sub(transfer.resid),
             wqe: wqe::read_send(slot),

@@ -136,6 +136,7 @@ impl DriverQp for SiwQp {
     fn oldest_send(&self) -> Option<OldestSend> {
         let position = self.sends.waiting().next()?;
         Some(OldestSend {
+            awaits_receive: false,
             position,
             bytes_done: 0,
             wqe: wqe::read_send(&self.sends, position),

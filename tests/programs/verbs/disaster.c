@@ -68,7 +68,7 @@ CASE(peer_killed_mid_transfer, .on = RXE, .vary = EX)
 }
 
 /* Deletes a device of the case's own, so that the guest's stays for the others. */
-CASE(device_deleted, .on = RXE, .vary = EX)
+CASE(device_deleted, .on = RXE, .vary = EX, .kernel_path = true)
 {
 	OK(setenv("RDMAV_ALLOW_DISASSOC_DESTROY", "1", 1));
 	add_rxe_device("doomed");

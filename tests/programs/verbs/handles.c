@@ -20,8 +20,8 @@ CASE(queues_and_regions, .on = BOTH, .vary = EX | SRQ)
 	GARBLED(a->mr, EQUAL(ibv_dereg_mr(a->mr), ENOENT));
 	GARBLED(a->send_cq, EQUAL(ibv_destroy_cq(a->send_cq), ENOENT));
 	GARBLED(a->pd, EQUAL(ibv_dealloc_pd(a->pd), ENOENT));
-	/* siw arms a CQ through shared memory. */
-	if (!run.siw)
+	/* The others arm a CQ through shared memory. */
+	if (!run.siw && !run.direct)
 		FAILS(a->send_cq, ibv_req_notify_cq(a->send_cq, 0));
 
 	struct ibv_qp_init_attr_ex wanted = qp_request(a);

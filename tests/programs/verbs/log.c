@@ -148,7 +148,7 @@ CASE(field_and_its_limit, .on = BOTH, .vary = EX, .stock_fails = BOTH)
 	ONE_LINE("ibv_create_srq", "max_wr", number(limits.max_srq_wr));
 }
 
-CASE(locked_memory_limit, .on = BOTH, .stock_fails = BOTH)
+CASE(locked_memory_limit, .on = BOTH, .kernel_path = true, .stock_fails = BOTH)
 {
 	log_level("error");
 	OK(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){ 64 << 10, 64 << 10 }));
@@ -231,7 +231,7 @@ CASE(no_receive_posted, .on = RXE, .vary = EX, .stock_fails = RXE)
 	PAIR(.rnr_retry = 1);
 	POST(a, IBV_WR_SEND, 1, 0, 8);
 	EXPECT(a->send_cq, 1, IBV_WC_RNR_RETRY_EXC_ERR);
-	ONE_LINE("RNR", "receive", "rcvd_rnr_err", number(a->qp->qp_num));
+	ONE_LINE("RNR", "receive", run.direct ? "rnr_retry" : "rcvd_rnr_err", number(a->qp->qp_num));
 }
 
 CASE(no_receive_uses_up_retry_cnt, .on = RXE, .min_linux = LINUX(6, 1), .kernel_path = true)
@@ -308,7 +308,7 @@ CASE(stalled_request_is_named_once, .on = RXE, SENDS_CAN_WAIT, .stock_fails = RX
 	EQUAL(poll_some(senders[0]->send_cq, 1, &wc), 0);
 	ONE_LINE("wr_id 770", "no progress", "no receive");
 	POST(senders[1], IBV_WR_SEND, 5, 0, 8);
-	ONE_LINE("wr_id 771", "no progress", "does not answer", "retry_cnt 7");
+	ONE_LINE("wr_id 771", "no progress", "does not answer", run.direct ? "PSN" : "retry_cnt 7");
 	EQUAL(poll_some(senders[2]->recv_cq, 1, &wc), 0);
 	ONE_LINE("wr_id 772");
 	usleep(200000);
@@ -366,7 +366,7 @@ CASE(peer_gone, .on = RXE, .vary = EX, .stock_fails = RXE)
 	destroy_side(b);
 	OK(post_one(a, wr));
 	EXPECT(a->send_cq, 1, IBV_WC_RETRY_EXC_ERR);
-	ONE_LINE("peer", "retry_exceeded_err");
+	ONE_LINE("peer", run.direct ? "PSN is wrong" : "retry_exceeded_err");
 }
 
 CASE(each_error_completion, .on = BOTH, .vary = EX, .stock_fails = BOTH)

@@ -15,13 +15,20 @@ use rustc_hash::FxHashMap;
 
 use super::events::Events;
 use super::heap::{Owned, RingBlock};
-use super::{Card, Context, Kind, limits};
+use super::{Card, Context, Kind, Qp, limits};
 use crate::{Result, require};
 
 /// A program's lane holds no more. Beyond it the device takes over, whose lane grows as it fills.
 const LANE_DEPTH: u32 = 512;
 /// Places that programs cannot take, so that the device's lane can always grow.
-const PLACES_FOR_THE_DEVICE: usize = 16;
+const PLACES_FOR_THE_DEVICE: usize = 24;
+
+/// A turn fills a lane of each kind, and both may be of one CQ.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Queue {
+    Send,
+    Receive,
+}
 
 pub struct Lane {
     pub record: Owned<cq::Lane>,
@@ -37,7 +44,7 @@ pub struct Cq {
     pub(super) ordinal: u32,
     pub capacity: Cell<u32>,
     /// By the holder's number of the seat that produces.
-    lanes: RefCell<FxHashMap<u32, Rc<Lane>>>,
+    lanes: RefCell<FxHashMap<(u32, Queue), Rc<Lane>>>,
     /// Those that the consumer has yet to empty.
     retired: RefCell<Vec<Rc<Lane>>>,
     completion_events: Events,
@@ -48,7 +55,7 @@ pub struct Cq {
 }
 
 impl Cq {
-    fn add_lane(&self, holder: u32, depth: u32) -> Result<Rc<Lane>> {
+    fn add_lane(&self, holder: u32, queue: Queue, depth: u32) -> Result<Rc<Lane>> {
         let (places, mut retired) = (&self.record.lanes, self.retired.borrow_mut());
         retired.retain(|lane| places[lane.place].get() != 0);
         let mut taken = [false; LANES];
@@ -64,7 +71,8 @@ impl Cq {
             .ok_or(Errno::ENOMEM)?;
 
         let heap = &self.context.heap;
-        let ring = heap.ring::<Cqe>(depth, if holder == DEVICE { 0 } else { cq::MAX_INLINE })?;
+        let has_messages = holder != DEVICE && queue == Queue::Receive;
+        let ring = heap.ring::<Cqe>(depth, if has_messages { cq::MAX_INLINE } else { 0 })?;
         let record = heap.record::<cq::Lane>()?;
         ring.describe(&record.cqes);
         record.cq.set(self.record.offset());
@@ -78,7 +86,11 @@ impl Cq {
             ring,
             place,
         });
-        if let Some(old) = self.lanes.borrow_mut().insert(holder, lane.clone()) {
+        if let Some(old) = self
+            .lanes
+            .borrow_mut()
+            .insert((holder, queue), lane.clone())
+        {
             retired.push(self.retire(old));
         }
         Ok(lane)
@@ -89,23 +101,23 @@ impl Cq {
         lane
     }
 
-    pub(super) fn existing_lane(&self, holder: u32) -> Option<Rc<Lane>> {
-        self.lanes.borrow().get(&holder).cloned()
+    pub(super) fn existing_lane(&self, holder: u32, queue: Queue) -> Option<Rc<Lane>> {
+        self.lanes.borrow().get(&(holder, queue)).cloned()
     }
 
-    pub(super) fn lane(&self, holder: u32) -> Result<Rc<Lane>> {
+    pub(super) fn lane(&self, holder: u32, queue: Queue) -> Result<Rc<Lane>> {
         let depth = self
             .capacity
             .get()
             .min(if holder == DEVICE { 64 } else { LANE_DEPTH });
-        self.existing_lane(holder)
-            .map_or_else(|| self.add_lane(holder, depth), Ok)
+        self.existing_lane(holder, queue)
+            .map_or_else(|| self.add_lane(holder, queue, depth), Ok)
     }
 
     pub(super) fn retire_lanes_of(&self, context: u32) {
         let mut lanes = self.lanes.borrow_mut();
         let gone =
-            lanes.extract_if(|&holder, _| holder != DEVICE && of_holder(holder).0 == context);
+            lanes.extract_if(|&(holder, _), _| holder != DEVICE && of_holder(holder).0 == context);
         self.retired
             .borrow_mut()
             .extend(gone.map(|(_, lane)| self.retire(lane)));
@@ -116,12 +128,12 @@ impl Cq {
     }
 
     /// False if the CQ has overflowed, which it then reports.
-    pub(super) fn make_room(&self, full: Full) -> bool {
+    pub(super) fn make_room(&self, queue: Queue, full: Full) -> bool {
         let grow = || {
             let depth = self
-                .existing_lane(DEVICE)
+                .existing_lane(DEVICE, queue)
                 .map_or(1, |lane| lane.ring.entries);
-            depth <= 2 * limits::CQES && self.add_lane(DEVICE, depth * 4).is_ok()
+            depth <= 2 * limits::CQES && self.add_lane(DEVICE, queue, depth * 4).is_ok()
         };
         if full == Full::Lane && grow() {
             return true;
@@ -133,8 +145,8 @@ impl Cq {
     }
 
     /// Adds a completion of the device's own making.
-    pub(super) fn complete(&self, completion: &Completion) {
-        while let Ok(lane) = self.lane(DEVICE)
+    pub(super) fn complete(&self, queue: Queue, completion: &Completion) {
+        while let Ok(lane) = self.lane(DEVICE, queue)
             && let Some(mut producer) = self.producer(&lane)
         {
             match producer.reserve() {
@@ -146,7 +158,7 @@ impl Cq {
                     self.overflowing.set(false);
                     return self.deliver_events();
                 }
-                Err(full) if self.make_room(full) => {}
+                Err(full) if self.make_room(queue, full) => {}
                 Err(_) => return,
             }
         }
@@ -270,14 +282,14 @@ impl Card {
         })
     }
 
-    /// The lane of one of `producer`'s seats.
-    pub(super) fn lane_for(&self, cq: &Cq, producer: &Context, holder: u32) -> Result<Rc<Lane>> {
-        producer.produces_for.borrow_mut().insert(cq.handle);
-        cq.lane(holder)
+    /// The lane that the seat of `qp` fills.
+    pub(super) fn lane_for(&self, cq: &Cq, queue: Queue, qp: &Qp) -> Result<Rc<Lane>> {
+        qp.context.produces_for.borrow_mut().insert(cq.handle);
+        cq.lane(qp.holder(), queue)
     }
 
     pub(super) fn destroy_cq(&self, cq: &Cq) -> [u32; 2] {
-        for &holder in cq.lanes.borrow().keys() {
+        for &(holder, _) in cq.lanes.borrow().keys() {
             if let Some(producer) = self.contexts.get(&of_holder(holder).0) {
                 producer.produces_for.borrow_mut().remove(&cq.handle);
             }

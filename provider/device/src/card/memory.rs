@@ -5,8 +5,9 @@ use std::net::Ipv6Addr;
 use std::rc::Rc;
 
 use ferroce_abi::sys::*;
-use ferroce_engine::key::{Key, MAPPED, SHARED};
+use ferroce_engine::key::{Key, MANY_CQS, MAPPED, SHARED};
 use nix::errno::Errno;
+use nix::sys::uio::RemoteIoVec;
 
 use super::{Card, Context, Cq, Kind, Window, limits};
 use crate::os::file_mapping::FileMapping;
@@ -15,6 +16,8 @@ use crate::{Result, require};
 
 /// A smaller region gains nothing from the device's mapping it.
 const WORTH_MAPPING: u64 = 32 << 10;
+/// The most pages that one piece of advice brings in. Every client waits meanwhile.
+const PREFETCHED: usize = 4096;
 
 pub struct Pd {
     pub(super) handle: u32,
@@ -285,13 +288,17 @@ impl Card {
         else {
             return;
         };
-        if entry.had_inline.get() != 0 {
-            let cqs = context.handles(Kind::Cq).into_iter();
-            for cq in cqs.filter_map(|handle| self.objects.find::<Cq>(handle)) {
-                cq.place_all_messages(Some(region.key));
-            }
+        let handles = match entry.message_cq.get() {
+            MANY_CQS => context.handles(Kind::Cq),
+            mark => Vec::from_iter(mark.checked_sub(1)),
+        };
+        for cq in handles
+            .into_iter()
+            .flat_map(|handle| self.objects.get::<Cq>(context, handle))
+        {
+            cq.place_all_messages(Some(region.key));
         }
-        entry.had_inline.set(0);
+        entry.message_cq.set(0);
         entry.length.set(0);
     }
 
@@ -302,7 +309,7 @@ impl Card {
         Ok(())
     }
 
-    /// Pages come in as they are used, so there is nothing to do but check the ranges.
+    /// Checks the ranges, and brings in the first pages of each by reading them.
     pub fn advise(
         &self,
         context: &Context,
@@ -324,7 +331,15 @@ impl Card {
                 context
                     .arena()
                     .translate(range.lkey, pd.handle, 0, range.addr, range.length);
-            span.map(drop).ok_or(Errno::EFAULT)
+            let start = span.ok_or(Errno::EFAULT)?.address as usize;
+            let pages = (start..start.saturating_add(range.length as usize))
+                .step_by(4096)
+                .take(PREFETCHED / ranges.len() + 1);
+            let bytes = Vec::from_iter(pages.map(|base| RemoteIoVec { base, len: 1 }));
+            for part in bytes.chunks(512) {
+                region.space().read(part, &mut vec![0; part.len()]);
+            }
+            Ok(())
         })
     }
 }

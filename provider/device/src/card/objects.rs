@@ -1,12 +1,12 @@
 //! The handles by which programs name their objects.
 
 use std::any::Any;
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use nix::errno::Errno;
 use rustc_hash::FxHashMap;
 
-use super::numbers::Numbers;
 use super::{Ah, Card, Context, Cq, Pd, Qp, Region, Srq, Window, limits};
 use crate::{Result, require};
 
@@ -43,19 +43,12 @@ macro_rules! objects {
 }
 objects!(Qp, Window, Ah, Srq, Cq, Region, Pd);
 
+#[derive(Default)]
 pub struct Objects {
-    handles: Numbers,
+    /// As in the kernel, the lowest free handle is the next. These are the ones below the highest.
+    free: BTreeSet<u32>,
     /// Each with the id of its context.
     all: FxHashMap<u32, (u32, Rc<dyn Any>)>,
-}
-
-impl Default for Objects {
-    fn default() -> Self {
-        Self {
-            handles: Numbers::new(0..1 << 30),
-            all: FxHashMap::default(),
-        }
-    }
 }
 
 impl Objects {
@@ -72,8 +65,9 @@ impl Objects {
             limits::OBJECTS
         };
         require(owned.borrow().len() < limit as usize, Errno::ENOMEM)?;
-        let handle = self.handles.take()?;
-        let object = Rc::new(build(handle).inspect_err(|_| self.handles.give_back(handle))?);
+        let handle = self.free.first().map_or(self.all.len() as u32, |&it| it);
+        let object = Rc::new(build(handle)?);
+        self.free.remove(&handle);
         owned.borrow_mut().insert(handle);
         self.all.insert(handle, (context.id, object.clone()));
         Ok((handle, object))
@@ -116,7 +110,7 @@ impl Card {
             Kind::Qp => [self.destroy_qp(&objects.get::<Qp>(context, handle)?)?, 0],
         };
         self.objects.all.remove(&handle);
-        self.objects.handles.give_back(handle);
+        self.objects.free.insert(handle);
         context.handles[kind as usize].borrow_mut().remove(&handle);
         if !context.is_closing() {
             self.reclaim(context);

@@ -150,9 +150,14 @@ impl Card {
             .next_multiple_of(64);
         let ring = context.heap.ring::<Wqe>(cap.max_send_wr, data)?;
         let record = context.heap.record::<qp::Qp>()?;
-        let own = |value| if srq.is_some() { 0 } else { value };
+        let has_receives = srq.is_none() && cap.max_recv_wr != 0;
+        let own = |value| if has_receives { value } else { 0 };
         let attributes = ib_uverbs_query_qp_resp {
-            max_send_wr: ring.entries,
+            max_send_wr: if cap.max_send_wr == 0 {
+                0
+            } else {
+                ring.entries
+            },
             max_recv_wr: own(receives.capacity()),
             max_send_sge: data / 16,
             max_recv_sge: own(receives.max_sge),

@@ -10,6 +10,7 @@ use ferroce_engine::seat::DEVICE;
 use ferroce_engine::sync::Consumer;
 use nix::errno::Errno;
 
+use super::cq::Queue;
 use super::events::Events;
 use super::heap::{Owned, RingBlock};
 use super::{Card, Context, Pd, Qp, limits};
@@ -111,13 +112,16 @@ impl Card {
             wr_ids.len() as u32
         });
         for wr_id in wr_ids {
-            qp.recv_cq.complete(&Completion {
-                wr_id,
-                status,
-                opcode: IBV_WC_RECV,
-                qp_num: qp.number,
-                ..Default::default()
-            });
+            qp.recv_cq.complete(
+                Queue::Receive,
+                &Completion {
+                    wr_id,
+                    status,
+                    opcode: IBV_WC_RECV,
+                    qp_num: qp.number,
+                    ..Default::default()
+                },
+            );
         }
         if let Some(srq) = &qp.srq {
             queue.record.cross_limit();

@@ -15,6 +15,7 @@ use ferroce_engine::seat::DEVICE;
 use ferroce_engine::sync::Consumer;
 
 use super::copy::{BUDGET, Copier, Fault};
+use super::cq::Queue;
 use super::memory::is_multicast;
 use super::{Card, Cq, Qp};
 
@@ -66,7 +67,7 @@ impl Qp {
         };
         self.record.send.consume(1, packets, 0);
         if request.signaled || status != IBV_WC_SUCCESS {
-            self.send_cq.complete(&completion);
+            self.send_cq.complete(Queue::Send, &completion);
         }
     }
 
@@ -84,6 +85,7 @@ impl Qp {
             index,
             since,
         }));
+        (self.record.awaits_receive).set((reason == Reason::NoReceive).into());
         let deadline = patience.map(|patience| since + patience);
         let interval = match reason {
             // A change of the peer's state brings a retry at once.
@@ -219,9 +221,17 @@ impl Card {
         if reliable { status } else { IBV_WC_SUCCESS }
     }
 
+    /// Refuses the key of a request that has taken a receive, which completes with `status`.
+    fn refuse_with_receive(&mut self, responder: &Qp, status: u32) -> u32 {
+        if responder.qp_type == IBV_QPT_RC {
+            self.fail_receives(responder, 1, status);
+        }
+        self.refuse(responder, Nak::Access)
+    }
+
     fn copier<'a>(&'a mut self, qp: &'a Qp, responder: &'a Qp) -> Copier<'a> {
         let (cq, mut awaited) = (&responder.recv_cq, Vec::new());
-        if let Some(lane) = cq.existing_lane(qp.holder()) {
+        if let Some(lane) = cq.existing_lane(qp.holder(), Queue::Receive) {
             let range = |address: u64, length: u32| address..address.saturating_add(length.into());
             awaited.extend(
                 cq.waiting_messages(&lane)
@@ -249,8 +259,8 @@ impl Card {
         let (own_arena, vitals) = (self.own_arena.clone(), self.vitals);
         let (seat, scratch) = (&own_arena.seats().seats[0], &own_arena.seats().scratch[0]);
         let (send_lane, receive_lane) = (
-            qp.send_cq.lane(DEVICE).ok()?,
-            responder.recv_cq.lane(DEVICE).ok()?,
+            qp.send_cq.lane(DEVICE, Queue::Send).ok()?,
+            responder.recv_cq.lane(DEVICE, Queue::Receive).ok()?,
         );
         let mut job = Job {
             vitals,
@@ -285,7 +295,7 @@ impl Card {
     /// Puts the requester's earlier messages into their buffers, before a request for the same bytes.
     fn place_earlier(&self, qp: &Qp, cq: &Cq) -> Option<Next> {
         let lane = cq
-            .existing_lane(qp.holder())
+            .existing_lane(qp.holder(), Queue::Receive)
             .filter(|lane| cq.waiting_messages(lane).next().is_some())?;
         if cq.place_messages(&lane, None) {
             Some(Next::Step)
@@ -314,7 +324,7 @@ impl Card {
             _,
         )) = turn
         {
-            if qp.send_cq.make_room(full) {
+            if qp.send_cq.make_room(Queue::Send, full) {
                 return Next::Step;
             }
             // As on rxe, the request runs and its completion is lost.
@@ -338,7 +348,9 @@ impl Card {
             Stop::Empty | Stop::More | Stop::SendCq(_) => return Next::Yield,
             Stop::Busy => return self.wait_for_receives(qp, responder),
             Stop::NoReceive => return self.no_receive(qp, &request, responder),
-            Stop::ReceiveCq(full) if responder.recv_cq.make_room(full) => return Next::Step,
+            Stop::ReceiveCq(full) if responder.recv_cq.make_room(Queue::Receive, full) => {
+                return Next::Step;
+            }
             Stop::ReceiveCq(_) => {
                 responder.events.raise(IBV_EVENT_QP_FATAL);
                 self.fail(responder);
@@ -365,6 +377,9 @@ impl Card {
                 _ => IBV_WC_LOC_QP_OP_ERR,
             },
             Stop::Failed(status) => status,
+            Stop::Refused(Nak::Access) if request.message.has_immediate() => {
+                self.refuse_with_receive(responder, IBV_WC_LOC_ACCESS_ERR)
+            }
             Stop::Refused(nak) => self.refuse(responder, nak),
             Stop::Fault => return self.after_fault(qp, &request, responder, fault),
         };
@@ -396,7 +411,7 @@ impl Card {
 
     fn send_with_invalidate(&mut self, qp: &Qp, request: &Request<'_>, responder: &Qp) -> Next {
         let Some(window) = responder.window_to_invalidate(request.message.immediate) else {
-            let status = self.refuse(responder, Nak::Access);
+            let status = self.refuse_with_receive(responder, IBV_WC_MW_BIND_ERR);
             return self.conclude(qp, request, status);
         };
         if responder.receives.record.posted() == 0 {
@@ -421,7 +436,8 @@ impl Card {
                 match (outcome.stop, fault) {
                     _ if outcome.requests != 0 => break,
                     (Stop::Busy, _) => self.with_receives(&member.receives, |_, _| 0),
-                    (Stop::ReceiveCq(full), _) if member.recv_cq.make_room(full) => {}
+                    (Stop::ReceiveCq(full), _)
+                        if member.recv_cq.make_room(Queue::Receive, full) => {}
                     (Stop::Declined, _) => drop(self.place_earlier(qp, &member.recv_cq)),
                     (_, Some(Fault::Moved)) => {}
                     (_, Some(Fault::Memory(End::Requester))) => {

@@ -6,6 +6,7 @@ use ferroce_abi::sys::*;
 use ferroce_engine::methods::Route;
 use nix::errno::Errno;
 
+use super::cq::Queue;
 use super::qp::PSN_MASK;
 use super::{Card, Context, Qp};
 use crate::os::space::Space;
@@ -58,8 +59,8 @@ impl Card {
         require(qp.state() == IBV_QPS_RTS, Errno::ENOTCONN)?;
         let responder = self.responder(qp, remote_qp).ok_or(Errno::ENOTCONN)?;
         let (host, space) = (&responder.context, &responder.space);
-        let send_lane = self.lane_for(&qp.send_cq, context, qp.holder())?;
-        let receive_lane = self.lane_for(&responder.recv_cq, context, qp.holder())?;
+        let send_lane = self.lane_for(&qp.send_cq, Queue::Send, qp)?;
+        let receive_lane = self.lane_for(&responder.recv_cq, Queue::Receive, qp)?;
         context
             .seats_in_use
             .set(context.seats_in_use.get() | 1 << qp.seat);

@@ -254,7 +254,10 @@ void step_to(struct side *s, enum ibv_qp_state to, uint32_t peer_qpn)
 
 void set_state(struct side *s, enum ibv_qp_state to)
 {
-	OK(ibv_modify_qp(s->qp, &(struct ibv_qp_attr){ .qp_state = to }, IBV_QP_STATE));
+	/* rxe raises IBV_EVENT_SQ_DRAINED unasked; cards and the direct device do not. */
+	struct ibv_qp_attr attr = { .qp_state = to, .en_sqd_async_notify = 1 };
+	bool notify = run.direct && to == IBV_QPS_SQD && s->qp->state == IBV_QPS_RTS;
+	OK(ibv_modify_qp(s->qp, &attr, IBV_QP_STATE | (notify ? IBV_QP_EN_SQD_ASYNC_NOTIFY : 0)));
 }
 
 enum ibv_qp_state query_state(struct side *s)
