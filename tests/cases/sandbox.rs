@@ -12,6 +12,7 @@ pub fn cases() -> Vec<Case> {
         "interrupt",
         "kill_outright",
         "failures",
+        "aborted_boot",
         "direct_device",
         "both_types",
     ];

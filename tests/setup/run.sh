@@ -254,5 +254,5 @@ bystanders_see_nothing() {
     ferroce run -- strace -f -o trace true
     if grep -E ' (clone3?|v?fork|socket|rt_sigaction|prctl)\(' trace; then fail 'the preload is at work'; fi
     same "$(ferroce run -- ls /proc/self/fd)" "$(ls /proc/self/fd)"
-    same "$(readelf -d "$folder/libferroce_preload.so" | grep NEEDED | grep -cv 'libc.so\|ld-linux\|libdl\|libpthread')" 0
+    same "$(readelf -d "$folder/libferroce_preload.so" | awk '/NEEDED/ && !/ld-linux|libdl|libpthread/ { print $NF }')" '[libc.so.6]'
 }

@@ -94,6 +94,21 @@ failures() {
     nothing_is_left
 }
 
+# A QEMU that aborts as often as there are files named abort.*.
+aborted_boot() {
+    qemu=qemu-system-$(uname -m)
+    mkdir bin
+    # shellcheck disable=SC2016
+    printf '#!/bin/bash\n[[ $* == *agent* ]] && for file in "$WORK"/abort.*; do rm "$file" && echo oops && exit 134; done\nexec %s "$@"\n' \
+        "$(type -P "$qemu")" | install /dev/stdin "bin/$qemu"
+    touch "$WORK"/abort.{1,2,3}
+    PATH=$PWD/bin:$PATH exits 125 "$ferroce" sandbox -- true
+    said 'did not start' oops
+    PATH=$PWD/bin:$PATH exits 0 "$ferroce" sandbox -- cat <<<input
+    said 'once more' '^input$'
+    nothing_is_left
+}
+
 direct_device() {
     cc -o hello "$hello" -lrdmacm -libverbs -lpthread
     exits 0 "$ferroce" sandbox --direct -- sh -c 'ibv_devices && ./hello 192.0.2.1 && ./hello 127.0.0.1'

@@ -10,7 +10,7 @@ use super::{
 use anyhow::{Context, Result, bail};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use std::{
-    env, fs,
+    env, fmt, fs,
     io::{self, IsTerminal, Read, Write},
     os::{fd::AsRawFd, unix::net::UnixStream},
     path::Path,
@@ -36,7 +36,28 @@ pub fn run(options: &Options, kernel: &Kernel, job: &Job, siw_module: Option<&Pa
         fs::copy(file, scratch.path().join(super::siw::FILE))?;
     }
 
-    let mut virtme = boot_command(options, kernel, job, scratch.path())?;
+    let boot = || boot_and_relay(boot_command(options, kernel, job, scratch.path())?, kernel);
+    // QEMU now and then aborts early in a boot. Nothing of the program has run by then.
+    match boot() {
+        Err(error) if error.is::<EndedInBoot>() => {
+            eprintln!("ferroce: the guest ended while booting; booting it once more");
+            boot()
+        }
+        outcome => outcome,
+    }
+}
+
+/// Holds the last lines of the console.
+#[derive(Debug)]
+struct EndedInBoot(String);
+
+impl fmt::Display for EndedInBoot {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "the guest did not start\n{}", self.0)
+    }
+}
+
+fn boot_and_relay(mut virtme: Command, kernel: &Kernel) -> Result<u8> {
     let (mut agent, qemu_end) = UnixStream::pair()?;
     fcntl(&qemu_end, FcntlArg::F_SETFD(FdFlag::empty()))?;
     virtme.args([
@@ -66,10 +87,11 @@ pub fn run(options: &Options, kernel: &Kernel, job: &Job, siw_module: Option<&Pa
     outcome.or_else(|error| {
         let console = console.join().unwrap_or_default();
         let lines: Vec<_> = console.lines().collect();
-        bail!(
-            "{error:#}\n{}",
-            lines[lines.len().saturating_sub(40)..].join("\n")
-        )
+        let tail = lines[lines.len().saturating_sub(40)..].join("\n");
+        if error.is::<EndedInBoot>() {
+            bail!(EndedInBoot(tail));
+        }
+        bail!("{error:#}\n{tail}")
     })
 }
 
@@ -155,9 +177,14 @@ fn export(qemu: &mut Command, tag: &str, folder: &Path, writable: bool) -> Resul
 
 fn relay(agent: &mut UnixStream) -> Result<u8> {
     agent.set_read_timeout(Some(BOOT_TIMEOUT))?;
-    let mut failure = "the guest did not start";
+    let (mut started, mut failure) = (false, "the guest did not start");
     loop {
-        let (frame, data) = channel::receive(agent).ok().context(failure)?;
+        let (frame, data) = match channel::receive(agent) {
+            Err(error) if !started && error.kind() == io::ErrorKind::UnexpectedEof => {
+                bail!(EndedInBoot(String::new()))
+            }
+            received => received.ok().context(failure)?,
+        };
         let written = match frame {
             Frame::Output => io::stdout()
                 .write_all(&data)
@@ -166,7 +193,7 @@ fn relay(agent: &mut UnixStream) -> Result<u8> {
             Frame::Finished => return data.first().copied().context(failure),
             Frame::Input => Ok(()),
             Frame::Started => {
-                failure = "the guest stopped before the program ended";
+                (started, failure) = (true, "the guest stopped before the program ended");
                 agent.set_read_timeout(None)?;
                 let agent = agent.try_clone()?;
                 thread::spawn(move || forward_input(agent));
