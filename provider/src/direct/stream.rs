@@ -88,3 +88,51 @@ impl Stream {
         self.single = true;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether each of `count` posts to an empty queue was put off.
+    fn post(
+        stream: &mut Stream,
+        count: u32,
+        gap: u64,
+        mut between: impl FnMut(&mut Activity),
+    ) -> Vec<bool> {
+        let one = |_| {
+            let mut activity = stream.before;
+            between(&mut activity);
+            stream.judge(activity, || activity.last_run + gap);
+            let running = stream.running;
+            // A second post joins each batch.
+            stream.single &= !running;
+            running
+        };
+        (0..count).map(one).collect()
+    }
+
+    #[test]
+    fn a_lone_request_is_never_put_off() {
+        assert!(!post(&mut Stream::new(), 100, LONGEST_GAP + 1, |_| {}).contains(&true));
+        assert!(!post(&mut Stream::new(), 100, 0, |it| it.polls += 1).contains(&true));
+
+        let stream = &mut Stream::new();
+        assert!(post(stream, FIRST_PATIENCE, 0, |_| {}).ends_with(&[false, true]));
+        assert_eq!(post(stream, 2, 0, |it| it.polls += 1), [true, true]);
+        assert_eq!(post(stream, 1, LONGEST_GAP + 1, |_| {}), [false]);
+    }
+
+    #[test]
+    fn bursts_that_nobody_polls_for_stop_being_put_off() {
+        let stream = &mut Stream::new();
+        let late = (0..10).map(|_| {
+            let late = post(stream, 20, 0, |_| {}).contains(&true);
+            post(stream, 1, 0, |it| {
+                (it.picked_up, it.polls) = (it.picked_up + u32::from(late), it.polls + 1)
+            });
+            late
+        });
+        assert_eq!(late.filter(|&late| late).count(), 1);
+    }
+}

@@ -169,3 +169,63 @@ CASE(unknown_type, WINDOWS, .stock_fails = RXE)
 		REFUSED(NOT_MADE(ibv_alloc_mw(pd, types[i])));
 	OK(ibv_dealloc_pd(pd));
 }
+
+/* The rest hold on cards and on the direct device. rxe differs. */
+
+CASE(an_access_stays_within_the_window, .on = DIRECT, .vary = EX)
+{
+	static const int offsets[] = { 4096 - 1, 8192 - 99, 8192 };
+	for (int i = 0; i < LENGTH(offsets); i++) {
+		PAIR();
+		struct ibv_mw *mw = MADE(ibv_alloc_mw(b->pd, IBV_MW_TYPE_1));
+		bind_type_1(b, mw, second_page(b));
+		uint8_t *last = b->buffer + 8192 - 100, *outside = b->buffer + offsets[i];
+		check_remote_write(a, mw->rkey, (uintptr_t)last, last, true);
+		check_remote_write(a, mw->rkey, (uintptr_t)outside, outside, false);
+	}
+}
+
+static enum ibv_wc_status try_bind(struct side *b, struct ibv_mw *mw, uint32_t key,
+				   struct ibv_mw_bind_info info)
+{
+	struct ibv_send_wr wr = request(b, IBV_WR_BIND_MW, 5, NULL, 0);
+	wr.bind_mw = (__typeof__(wr.bind_mw)){ mw, key, info };
+	OK(post_one(b, wr));
+	return NEXT(b->send_cq).status;
+}
+
+CASE(a_window_stays_within_its_region, .on = DIRECT, .vary = EX)
+{
+	for (int side = 0; side < 2; side++) {
+		PAIR(.bytes = 8192);
+		struct ibv_mw *mw = MADE(ibv_alloc_mw(b->pd, IBV_MW_TYPE_2));
+		struct ibv_mw_bind_info info = second_page(b);
+		info.addr += side ? 1 : -4097;
+		EQUAL(try_bind(b, mw, ibv_inc_rkey(mw->rkey), info), IBV_WC_MW_BIND_ERR);
+	}
+}
+
+CASE(a_bind_takes_only_the_low_byte, .on = DIRECT, .vary = EX)
+{
+	PAIR();
+	struct ibv_mw *mw = MADE(ibv_alloc_mw(b->pd, IBV_MW_TYPE_2));
+	EQUAL(mw->rkey & 0xff, 0);
+	OK(try_bind(b, mw, 0xabcdef5a, second_page(b)));
+	check_key(a, mw->rkey | 0x5a, true);
+	EQUAL(try_bind(b, mw, 0x5b, second_page(b)), IBV_WC_MW_BIND_ERR);
+}
+
+CASE(type_2_serves_one_qp, .on = DIRECT)
+{
+	PAIR();
+	struct side *stranger = SIDE(), *sibling = SIDE(.pd = b->pd);
+	connect_sides(stranger, sibling);
+	struct ibv_mw *mw = MADE(ibv_alloc_mw(b->pd, IBV_MW_TYPE_2));
+	bind_type_2(b, mw, second_page(b));
+	check_remote_write(stranger, mw->rkey, (uintptr_t)b->buffer + 4096, b->buffer + 4096, false);
+	check_key(a, mw->rkey, true);
+
+	send_with_invalidate(a, mw->rkey);
+	bind_type_2(b, mw, second_page(b));
+	check_key(a, mw->rkey, true);
+}
