@@ -2,6 +2,7 @@
 
 pub mod cm;
 pub mod libibverbs;
+pub mod names;
 mod plain;
 pub mod rxe;
 pub mod siw;

@@ -12,7 +12,7 @@ version=$("$BUILD/ferroce" --version | cut -d' ' -f2)
 # stage ROOT LIBDIR
 stage() {
     DESTDIR=$1 PREFIX=/usr LIBDIR=$2 "$here/install.sh" install
-    strip --remove-section=.comment --strip-unneeded "$1/usr/bin/ferroce" "$1$2"/libibverbs/libferroce.so "$1$2"/libibverbs/libferroce_preload.so
+    strip --remove-section=.comment --strip-unneeded "$1/usr/bin/ferroce" "$1$2"/libibverbs/libferroce.so "$1$2"/libibverbs/libferroce_*.so
     gzip -9n "$1"/usr/share/man/man1/*
     install -D -m 644 -t "$1/usr/share/doc/ferroce" "$here"/../docs/*.md
 }
@@ -30,7 +30,7 @@ build_deb() {
     install -m 644 -t "$root/DEBIAN" "$here/deb/triggers"
     touch "$work/debian/control"
     libraries=$(cd "$work" && dpkg-shlibdeps -O "$root/usr/bin/ferroce" "$root"/usr/lib/*/libibverbs/libferroce.so \
-        "$root"/usr/lib/*/libibverbs/libferroce_preload.so)
+        "$root"/usr/lib/*/libibverbs/libferroce_*.so)
     size=$(du -sk --apparent-size "$root" | cut -f1)
     sed "s/@VERSION@/$version/; s/@ARCH@/$architecture/; s/@SIZE@/$size/; s/@LIBRARIES@/${libraries#*=}/" \
         "$here/deb/control" >"$root/DEBIAN/control"

@@ -25,7 +25,7 @@ install_files() {
     fi
     install -D "$BUILD/ferroce" "$prefix/bin/ferroce"
     ln -sf ferroce "$prefix/bin/rxe_cfg"
-    install -D -m 644 -t "$providers" "$BUILD/libferroce.so" "$BUILD/libferroce_preload.so"
+    install -D -m 644 -t "$providers" "$BUILD/libferroce.so" "$BUILD/libferroce_preload.so" "$BUILD/libferroce_check.so"
     links=$("$BUILD/ferroce" link-names)
     for link in $links; do ln -sf libferroce.so "$providers/$link"; done
 

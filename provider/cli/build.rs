@@ -1,4 +1,4 @@
-//! `cargo install` copies the command alone, so a release build carries the two libraries in it.
+//! `cargo install` copies the command alone, so a release build carries the libraries in it.
 //! `make` builds them beside the command instead, and turns the `bundle` feature off.
 
 use std::{env, error::Error, path::PathBuf, process::Command};
@@ -22,7 +22,14 @@ fn main() -> Result<(), Box<dyn Error>> {
     let (folder, target) = (PathBuf::from(env::var("OUT_DIR")?), env::var("TARGET")?);
     let status = Command::new(env::var("CARGO")?)
         .args(["build", "--release", "--locked", "--target", &target])
-        .args(["-p", "ferroce", "-p", "ferroce-preload"])
+        .args([
+            "-p",
+            "ferroce",
+            "-p",
+            "ferroce-preload",
+            "-p",
+            "ferroce-check",
+        ])
         .envs([
             ("CARGO_TARGET_DIR", &folder),
             ("CARGO_BUILD_BUILD_DIR", &folder),

@@ -21,6 +21,7 @@ mod kernel;
 mod library;
 #[cfg(panic = "abort")]
 mod no_unwinding;
+mod observe;
 mod queues;
 mod regions;
 mod request;
@@ -42,6 +43,7 @@ static CONSTRUCTOR: extern "C" fn() = register_drivers;
 #[cfg_attr(test, expect(dead_code, reason = "unit tests run without libibverbs"))]
 extern "C" fn register_drivers() {
     log::configure();
+    observe::configure();
     match library::Library::find() {
         Ok(library) => {
             // First, since its device has a name that rxe would claim.

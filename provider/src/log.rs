@@ -25,10 +25,6 @@ macro_rules! info {
     ($($line:tt)+) => { log!(Info, $($line)+) };
 }
 
-macro_rules! trace {
-    ($($line:tt)+) => { log!(Trace, $($line)+) };
-}
-
 pub fn configure() {
     let Some(setting) = std::env::var_os("FERROCE_LOG") else {
         return;

@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use std::sync::{Arc, Mutex, PoisonError};
 
 mod addresses;
+mod check;
 mod direct_command;
 mod direct_device;
 mod how_to;
@@ -28,6 +29,7 @@ fn cases() -> Vec<Case> {
     cases.extend(two_hosts::cases());
     cases.extend(programs::cases());
     cases.extend(addresses::cases());
+    cases.extend(check::cases());
     cases.extend(direct_command::cases());
     cases.extend(how_to::cases());
     cases.extend(direct_device::cases());

@@ -1,6 +1,9 @@
 //! The command line, from which the help, the man pages and the completions are all made.
 
-use crate::{doctor, environment::Choice, run, rxe_cfg, sandbox, saved, system::device::Driver};
+use crate::{
+    check, doctor, environment::Choice, observe, run, rxe_cfg, sandbox, saved,
+    system::device::Driver,
+};
 use anyhow::Result;
 use clap::CommandFactory;
 use std::{
@@ -16,6 +19,7 @@ use std::{
     args_conflicts_with_subcommands = true,
     after_help = "Examples:
   ferroce run -- ibv_devinfo       use RDMA on any machine, with no set-up
+  ferroce check -- ./program       find the bugs that would fail on a card
   sudo ferroce add eth0            make rxe0, now and after every reboot
   ferroce                          show devices, providers and GID indices
   ferroce doctor                   find what is wrong, and how to mend it
@@ -116,10 +120,20 @@ The exit status is 1 if there is a problem. Warnings leave it 0.")]
   ferroce run -- ibv_devinfo
   ferroce run -- rping -s &  ferroce run -- rping -c -a 127.0.0.1 -C 3 -v
   ferroce run --private -- make test
+  ferroce run --trace trace.json -- ./program
 
 The direct device needs no kernel module and no root, and reaches this host only.
 The exit status is the program's, or 125 if ferroce itself fails.")]
     Run(run::Options),
+    /// Run a program as `run` does, and report the mistakes that would fail on a card
+    #[command(after_help = "Examples:
+  ferroce check -- ./program
+  ferroce check -- sh -c './server & sleep 1; ./client; wait'
+  ferroce check --allow leak --json=findings.json -- make test
+
+Build with -g to get files and lines. The exit status is the program's if that is not 0,
+and otherwise 1 if anything but warnings was found; or 125 if ferroce itself fails.")]
+    Check(check::Options),
     /// Print the variables that do for a shell what `run` does for a program
     #[command(after_help = "Examples:
   eval \"$(ferroce env)\"
@@ -151,6 +165,14 @@ The exit status is the program's, or 125 if the sandbox itself fails.")]
 pub enum Internal {
     #[command(hide = true)]
     SandboxAgent,
+    /// Traces a program whose environment is ready, as the sandbox's is.
+    #[command(hide = true)]
+    Trace {
+        #[command(flatten)]
+        tracing: observe::Tracing,
+        #[command(flatten)]
+        program: run::Program,
+    },
     #[command(hide = true)]
     DirectDevice,
     #[command(hide = true)]

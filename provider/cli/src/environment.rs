@@ -102,6 +102,14 @@ impl Environment {
         self.0.push((name.into(), value.map(Into::into)));
     }
 
+    /// Puts a library ahead of those that would be preloaded.
+    pub fn preload_first(&mut self, library: &Path) {
+        let set = self.0.iter().rfind(|(name, _)| name == "LD_PRELOAD");
+        let others = set.map_or_else(|| env::var_os("LD_PRELOAD"), |(_, value)| value.clone());
+        let all: Vec<_> = [library.into()].into_iter().chain(others).collect();
+        self.set("LD_PRELOAD", Some(all.join(OsStr::new(":"))));
+    }
+
     pub fn apply(&self, command: &mut Command) {
         for (name, value) in &self.0 {
             match value {

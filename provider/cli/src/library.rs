@@ -14,6 +14,7 @@ pub const FILE: &str = "libferroce.so";
 /// libibverbs appends `-rdmavN.so` to a driver's name, where N is its private ABI.
 pub const DRIVER: &str = "libferroce";
 pub const PRELOAD: &str = "libferroce_preload.so";
+pub const CHECK_HOOKS: &str = "libferroce_check.so";
 const PROVIDER_FOLDER: &str = "libibverbs";
 
 #[derive(Hash, serde::Deserialize, serde::Serialize)]
@@ -51,7 +52,7 @@ impl Library {
             .map(|folder| folder.join(FILE));
         let found = candidates.find(|file| file.is_file()).with_context(|| {
             format!(
-                "cannot find {FILE}\n  fix: copy it and {PRELOAD} from target/release to {}, or set FERROCE_LIBRARY \
+                "cannot find {FILE}\n  fix: copy libferroce*.so from target/release to {}, or set FERROCE_LIBRARY \
                  to its path, or run `sudo make install` in the checkout",
                 beside.display()
             )
@@ -65,13 +66,27 @@ impl Library {
 
     /// The library that leads programs to the direct device.
     pub fn preload(&self) -> Result<PathBuf> {
-        let preload = self.folder().join(PRELOAD);
+        self.companion(PRELOAD)
+    }
+
+    /// The library that `ferroce check` preloads, by a path that `LD_PRELOAD` can hold.
+    pub fn check_hooks(&self) -> Result<PathBuf> {
+        let file = self.companion(CHECK_HOOKS)?;
+        if cache::is_listable(&file) {
+            return Ok(file);
+        }
+        let link = |folder: &Path| Ok(symlink(&file, folder.join(CHECK_HOOKS))?);
+        Ok(cache::loadable("check", &file, link)?.join(CHECK_HOOKS))
+    }
+
+    fn companion(&self, name: &str) -> Result<PathBuf> {
+        let file = self.folder().join(name);
         ensure!(
-            preload.is_file(),
+            file.is_file(),
             "cannot find {}; it belongs beside {FILE}",
-            preload.display()
+            file.display()
         );
-        Ok(preload)
+        Ok(file)
     }
 
     /// Whether libibverbs can load it from where it lies.

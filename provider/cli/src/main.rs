@@ -6,6 +6,7 @@ mod output;
 mod arguments;
 mod bundle;
 mod cache;
+mod check;
 mod direct;
 mod doctor;
 mod enable;
@@ -13,6 +14,7 @@ mod environment;
 mod libfabric;
 mod library;
 mod manage;
+mod observe;
 mod probe;
 mod run;
 mod rxe_cfg;
@@ -42,8 +44,14 @@ fn main() -> ExitCode {
     let Arguments { json, action } = Arguments::parse();
     let action = action.unwrap_or(Action::Status { json });
     end_quietly_on_closed_output();
-    // These two pass on a program's status, so their own failure needs a rare one.
-    let failed = if matches!(action, Action::Run(_) | Action::Sandbox(_)) {
+    // These pass on a program's status, so their own failure needs a rare one.
+    let failed = if matches!(
+        action,
+        Action::Run(_)
+            | Action::Check(_)
+            | Action::Sandbox(_)
+            | Action::Internal(Internal::Trace { .. })
+    ) {
         sandbox::FAILED
     } else {
         1
@@ -105,6 +113,7 @@ fn perform(action: Action) -> Result<u8> {
         Action::Disable { by_package } => enable::disable(by_package)?,
         Action::Run(options) => return run::run(&options),
         Action::Env { choice, plain } => Environment::prepare(&choice)?.print(plain)?,
+        Action::Check(options) => return check::run(&options),
         Action::Sandbox(options) => return sandbox::run(&options),
         Action::Completions { shell } => arguments::print_completions(shell),
         Action::Internal(action) => return perform_internal(action),
@@ -116,6 +125,9 @@ fn perform_internal(action: Internal) -> Result<u8> {
     match action {
         Internal::SandboxAgent => return sandbox::agent::main(),
         Internal::DirectDevice => return direct::process::main(),
+        Internal::Trace { tracing, program } => {
+            return observe::trace(&program, environment::Environment(Vec::new()), &tracing);
+        }
         Internal::DeleteDevice { index } => return Ok(manage::delete_in_child(index)),
         Internal::Probe { device } => {
             println!("{}", serde_json::to_string(&probe::open_here(&device))?)

@@ -1,5 +1,6 @@
 //! `ferroce run`: one program on ferroce, with nothing installed.
 
+use crate::observe::{self, Tracing};
 use crate::{
     environment::{Choice, Environment},
     system::become_program,
@@ -23,11 +24,17 @@ pub struct Options {
     #[command(flatten)]
     pub choice: Choice,
     #[command(flatten)]
+    pub tracing: Tracing,
+    #[command(flatten)]
     pub program: Program,
 }
 
 pub fn run(options: &Options) -> Result<u8> {
-    exec(&options.program, &Environment::prepare(&options.choice)?)
+    let environment = Environment::prepare(&options.choice)?;
+    match options.tracing.trace {
+        Some(_) => observe::trace(&options.program, environment, &options.tracing),
+        None => exec(&options.program, &environment),
+    }
 }
 
 /// Becomes the program, so it returns only if that cannot start.

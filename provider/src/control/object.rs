@@ -63,6 +63,10 @@ macro_rules! await_acknowledgements {
             let mutex: *mut pthread_mutex_t = &raw mut (*$object).mutex;
             let condition: *mut pthread_cond_t = &raw mut (*$object).cond;
             libc::pthread_mutex_lock(mutex);
+            let missing = 0 $(+ ($reported.wrapping_sub((*$object).$counter) as i32).max(0) as u32)+;
+            if missing != 0 {
+                crate::observe::unacknowledged($object.addr() as u64, missing);
+            }
             while $($reported.wrapping_sub((*$object).$counter) as i32 > 0)||+ {
                 libc::pthread_cond_wait(condition, mutex);
             }

@@ -64,14 +64,10 @@ pub extern "C" fn query_rt_values<D: Driver>(
 }
 
 pub extern "C" fn async_event<D: Driver>(
-    context: ContextArg<D>,
+    _context: ContextArg<D>,
     event: &mut FromC<ibv_async_event>,
 ) {
     event.hide_repeated_last_wqe::<D>();
-    trace!(
-        "ibv_get_async_event: {}: event type {}",
-        **context, event.event_type
-    );
     if let Some(qp) = event.failed_qp::<D>() {
         qp.saw_failure();
     }

@@ -9,6 +9,7 @@ mod device;
 mod domain;
 mod foreign;
 mod memory;
+mod observed;
 mod open;
 mod poll;
 mod post;
@@ -25,6 +26,7 @@ use self::foreign::Owned;
 use crate::driver::Driver;
 use crate::error::Result;
 use crate::library::Ops;
+use crate::observe;
 
 /// Every verb that we serve. The `ibv_wr_*` and extended poll calls are in `batch` and `poll`.
 fn ops<D: Driver>() -> Ops<*const ()> {
@@ -47,13 +49,9 @@ fn ops<D: Driver>() -> Ops<*const ()> {
 
 /// Ends a verb that returns 0 or an errno.
 fn status(verb: &str, subject: &dyn Display, result: Result<()>) -> c_int {
-    match result {
-        Ok(()) => {
-            trace!("{verb}: {subject}: done");
-            0
-        }
-        Err(error) => error.report(verb, subject),
-    }
+    let errno = result.map_or_else(|error| error.report(verb, subject), |()| 0);
+    observe::verb(verb, subject, errno);
+    errno
 }
 
 /// Ends a verb that returns a new object, or null with `errno` set.
@@ -62,8 +60,9 @@ fn created<T: Display>(
     owner: &dyn Display,
     result: Result<Arc<T>>,
 ) -> Option<OffsetArc<T>> {
-    let object = result.map_err(|error| error.report(verb, owner)).ok()?;
-    trace!("{verb}: {owner}: {}", *object);
+    let failed = |error| status(verb, owner, Err(error));
+    let object = result.map_err(failed).ok()?;
+    observe::verb(verb, &format_args!("{owner}: {}", *object), 0);
     Some(Arc::into_raw_offset(object))
 }
 

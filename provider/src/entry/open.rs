@@ -6,6 +6,7 @@ use std::ffi::{CStr, c_int, c_void};
 use triomphe::Arc;
 
 use super::foreign::ContextArg;
+use super::observed;
 use crate::abi::libibverbs::{Device, DeviceOps, MATCH_DRIVER_ID, MATCH_MODALIAS, MatchEntry};
 use crate::abi::sys::ibv_context;
 use crate::control::context::Context;
@@ -14,6 +15,7 @@ use crate::error::{Errno, Error, Result};
 use crate::explain;
 use crate::kernel::Kernel;
 use crate::library::Library;
+use crate::observe;
 
 /// Claims the devices of one driver. libibverbs tries every provider's ids before any pattern.
 pub fn register<D: Driver>(library: &Library) {
@@ -87,13 +89,14 @@ unsafe fn open<D: Driver>(
     let result = Library::get()
         .ok_or(Error::from(Errno::ENOSYS))
         .and_then(|library| {
-            let room = size_of::<Arc<Context<D>>>();
+            let room = size_of::<Arc<Context<D>>>() + observed::ROOM;
             // SAFETY: the caller's promise; the ops are ours. A context that fails is not used again.
             unsafe {
-                let public = library.new_context(device, fd, D::ID, room, &super::ops::<D>())?;
+                let public = library.new_context(device, fd, D::ID, room, &observed::ops::<D>())?;
                 let described = explain::Device::new(name, path);
                 fill::<D>(library, device, public, described, imported)
                     .inspect_err(|_| library.free_context(public))?;
+                observed::opened::<D>(library, public);
                 Ok(library.enclosing(public))
             }
         });
@@ -101,6 +104,7 @@ unsafe fn open<D: Driver>(
     match result {
         Ok(context) => {
             info!("{verb}: {name} is served by {}", D::NAME.to_string_lossy());
+            observe::verb(verb, &name, 0);
             context
         }
         Err(error) => {
@@ -145,7 +149,7 @@ pub extern "C" fn free_context<D: Driver>(context: ContextArg<D>) {
     // our part of it allocated, and the kernel frees its own.
     unsafe {
         let context = ContextArg::<D>::slot(public).read();
-        trace!("ibv_close_device: {}", *context);
+        observe::verb("ibv_close_device", &*context, 0);
         context.library.free_context(public);
     }
 }

@@ -6,7 +6,6 @@ mod device;
 mod history;
 mod limits;
 mod memory;
-pub mod names;
 mod transition;
 mod users;
 
@@ -20,6 +19,7 @@ pub use memory::reg_mr;
 pub use transition::modify_qp;
 pub use users::{NO_USERS, Use, User, Users};
 
+pub use crate::abi::names;
 use crate::abi::sys::{IBV_QPT_UD, ibv_qp_type};
 use crate::error::{Errno, Error};
 use crate::kernel::Object;

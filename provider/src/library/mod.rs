@@ -198,32 +198,34 @@ impl Library {
         }
     }
 
+    /// The GID that an address names as its source. `context` is open.
+    pub fn source_gid(&self, context: *mut ibv_context, attr: &ibv_ah_attr) -> Result<[u8; 16]> {
+        type QueryGid = unsafe extern "C" fn(*mut ibv_context, u8, c_int, *mut ibv_gid) -> c_int;
+        let (index, mut gid) = (attr.grh.sgid_index, ibv_gid::default());
+        // SAFETY: a public function, called as documented with a buffer of its type.
+        let found = unsafe {
+            let query_gid: QueryGid = self.handle.symbol(c"ibv_query_gid")?;
+            query_gid(context, attr.port_num, index.into(), &mut gid) == 0
+        };
+        require!(found, EHOSTUNREACH, "the port has no GID {index}");
+        Ok(gid_bytes(&gid))
+    }
+
     /// Looks up an address handle's source GID and its next hop. `context` is open.
     pub fn resolve(&self, context: *mut ibv_context, attr: &ibv_ah_attr) -> Result<Route> {
-        type QueryGid = unsafe extern "C" fn(*mut ibv_context, u8, c_int, *mut [u8; 16]) -> c_int;
         type ResolveMac = unsafe extern "C" fn(
             *mut ibv_context,
             *mut ibv_ah_attr,
             *mut [u8; 6],
             *mut u16,
         ) -> c_int;
-        let (mut attr, mut source, mut destination_mac) = (*attr, ibv_gid::default(), [0; 6]);
-        // SAFETY: public functions, called as documented with buffers of their types.
+        let source_gid = self.source_gid(context, attr)?;
+        let (mut attr, mut destination_mac) = (*attr, [0; 6]);
+        // SAFETY: a public function, called as documented with buffers of its types.
         let found = unsafe {
-            let query_gid: QueryGid = self.handle.symbol(c"ibv_query_gid")?;
             let resolve_mac: ResolveMac = self.handle.symbol(c"ibv_resolve_eth_l2_from_gid")?;
-            query_gid(
-                context,
-                attr.port_num,
-                attr.grh.sgid_index.into(),
-                (&raw mut source).cast(),
-            ) == 0
-                && resolve_mac(
-                    context,
-                    &mut attr,
-                    &mut destination_mac,
-                    std::ptr::null_mut(),
-                ) == 0
+            let no_vlan = std::ptr::null_mut();
+            resolve_mac(context, &mut attr, &mut destination_mac, no_vlan) == 0
         };
         require!(
             found,
@@ -231,7 +233,7 @@ impl Library {
             "no route or neighbour entry leads to the destination GID"
         );
         Ok(Route {
-            source_gid: gid_bytes(&source),
+            source_gid,
             destination_mac,
         })
     }

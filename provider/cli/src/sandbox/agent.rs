@@ -2,7 +2,7 @@
 
 use super::channel::{self, Frame, Job};
 use crate::{
-    direct, manage, run,
+    direct, manage, observe, run,
     system::{attribute, entries, interface, module, rtnetlink, wait_for},
 };
 use anyhow::{Context, Result};
@@ -23,7 +23,7 @@ use std::{
         fd::AsFd,
         unix::{
             fs::{fchown, symlink},
-            process::{CommandExt, ExitStatusExt},
+            process::CommandExt,
         },
     },
     path::Path,
@@ -228,9 +228,7 @@ fn run_program(job: &Job, host: &Host, port: File) -> Result<u8> {
         ended.store(true, Ordering::SeqCst);
         status
     })?;
-    Ok(status
-        .code()
-        .unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8)
+    Ok(observe::shell_status(status))
 }
 
 fn feed(mut port: File, mut input: PipeWriter) {

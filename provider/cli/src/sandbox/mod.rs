@@ -17,6 +17,7 @@ mod tools;
 use crate::{
     environment::Environment,
     library::{self, Library},
+    observe::Tracing,
     run::Program,
     system::device::Driver,
 };
@@ -26,9 +27,10 @@ use channel::{Job, Share};
 use kernel::Kernel;
 use nix::unistd;
 use std::{
-    env,
+    env, fs,
     path::{Path, PathBuf},
 };
+use tempfile::TempDir;
 
 /// The exit status when the sandbox itself fails, as with env and docker.
 pub const FAILED: u8 = 125;
@@ -65,6 +67,8 @@ pub struct Options {
     #[arg(long, default_value = "auto")]
     accel: Accelerator,
     #[command(flatten)]
+    tracing: Tracing,
+    #[command(flatten)]
     program: Program,
 }
 
@@ -85,8 +89,39 @@ pub fn run(options: &Options) -> Result<u8> {
             kernel.modules.display()
         );
     }
-    let job = describe_job(options, drivers, library, &kernel)?;
+    let mut job = describe_job(options, drivers, library, &kernel)?;
+    let trace = |file| add_trace(&mut job, file, options.tracing.trace_limit);
+    let _trace_folder = options.tracing.trace.as_deref().map(trace).transpose()?;
     guest::run(options, &kernel, &job, siw_module.as_deref())
+}
+
+/// The guest writes to a second name of the file, in a folder that holds nothing else.
+fn add_trace(job: &mut Job, file: &Path, limit: u32) -> Result<TempDir> {
+    let share = || -> Result<_> {
+        fs::File::create(file)?;
+        let file = file.canonicalize()?;
+        let folder = children::scratch_folder(file.parent().unwrap_or(&file))?;
+        let link = folder.path().join("trace.json");
+        fs::hard_link(file, &link)?;
+        Ok((folder, link))
+    };
+    let (folder, link) = share().with_context(|| format!("cannot write {}", file.display()))?;
+    job.shares.push(Share {
+        path: folder.path().to_owned(),
+        writable: true,
+    });
+    let agent = Path::new(channel::JOB_FOLDER).join("ferroce");
+    let limit = format!("--trace-limit={limit}");
+    let tracer = [
+        agent.into(),
+        "trace".into(),
+        limit.into(),
+        "--trace".into(),
+        link.into(),
+        "--".into(),
+    ];
+    job.command.splice(..0, tracer);
+    Ok(folder)
 }
 
 fn describe_job(

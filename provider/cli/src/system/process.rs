@@ -50,13 +50,18 @@ static NOTE_SIGPIPE: extern "C" fn() = {
     note
 };
 
-/// Replaces this process with the program, which ignores the signals that our caller ignored.
-pub fn become_program(command: &mut Command) -> io::Error {
+/// Has a program ignore the signals that our caller ignored.
+pub fn keep_ignored_signals(command: &mut Command) -> &mut Command {
     if SIGPIPE_WAS_IGNORED.load(Relaxed) {
         // SAFETY: it is one system call, and ignoring runs no code of ours.
         unsafe { command.pre_exec(|| Ok(signal(Signal::SIGPIPE, SigHandler::SigIgn).map(drop)?)) };
     }
-    command.exec()
+    command
+}
+
+/// Replaces this process with the program.
+pub fn become_program(command: &mut Command) -> io::Error {
+    keep_ignored_signals(command).exec()
 }
 
 /// Asks until there is an answer, or the time is up.

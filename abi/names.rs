@@ -1,7 +1,7 @@
 //! The names that `verbs.h` gives to numbers.
 
-use crate::abi::sys::*;
-use crate::abi::verbs::{WR_ATOMIC_WRITE as IBV_WR_ATOMIC_WRITE, WR_FLUSH as IBV_WR_FLUSH};
+use crate::sys::*;
+use crate::verbs::{WR_ATOMIC_WRITE as IBV_WR_ATOMIC_WRITE, WR_FLUSH as IBV_WR_FLUSH};
 
 /// The name of whichever constant equals the value.
 macro_rules! name_of {
@@ -41,12 +41,22 @@ pub fn opcode(opcode: ibv_wr_opcode) -> String {
 
 pub fn status(status: ibv_wc_status) -> String {
     let name = name_of!(status;
-        IBV_WC_LOC_LEN_ERR, IBV_WC_LOC_QP_OP_ERR, IBV_WC_LOC_PROT_ERR, IBV_WC_WR_FLUSH_ERR,
+        IBV_WC_SUCCESS, IBV_WC_LOC_LEN_ERR, IBV_WC_LOC_QP_OP_ERR, IBV_WC_LOC_PROT_ERR, IBV_WC_WR_FLUSH_ERR,
         IBV_WC_MW_BIND_ERR, IBV_WC_BAD_RESP_ERR, IBV_WC_LOC_ACCESS_ERR, IBV_WC_REM_INV_REQ_ERR,
         IBV_WC_REM_ACCESS_ERR, IBV_WC_REM_OP_ERR, IBV_WC_RETRY_EXC_ERR, IBV_WC_RNR_RETRY_EXC_ERR,
         IBV_WC_FATAL_ERR, IBV_WC_GENERAL_ERR,
     );
     name.map_or_else(|| format!("status {status}"), Into::into)
+}
+
+pub fn event(event: ibv_event_type) -> String {
+    let name = name_of!(event;
+        IBV_EVENT_CQ_ERR, IBV_EVENT_QP_FATAL, IBV_EVENT_QP_REQ_ERR, IBV_EVENT_QP_ACCESS_ERR,
+        IBV_EVENT_COMM_EST, IBV_EVENT_SQ_DRAINED, IBV_EVENT_DEVICE_FATAL, IBV_EVENT_PORT_ACTIVE,
+        IBV_EVENT_PORT_ERR, IBV_EVENT_SRQ_ERR, IBV_EVENT_SRQ_LIMIT_REACHED,
+        IBV_EVENT_QP_LAST_WQE_REACHED, IBV_EVENT_GID_CHANGE,
+    );
+    name.map_or_else(|| format!("event type {event}"), Into::into)
 }
 
 /// The `IBV_QP_*` bits of a mask, joined as they would be typed.

@@ -1,0 +1,254 @@
+//! A ring of events in a file, which one process writes and the command reads. What was written
+//! stays readable however that process ends, and the process keeps no descriptor for it.
+#![allow(unsafe_code)]
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::Path;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use memmap2::MmapRaw;
+
+use crate::{Event, Stamp};
+
+/// The extension of a ring that is ready to be read.
+pub const READY: &str = "ring";
+const CAPACITY: usize = 1 << 21;
+const LONGEST_EVENT: usize = 1 << 16;
+
+#[repr(C, align(128))]
+struct Word(AtomicU64);
+
+#[repr(C)]
+struct Header {
+    /// Bytes, since the start.
+    produced: Word,
+    consumed: Word,
+    /// The reader's process id, once it has found the ring.
+    reader: Word,
+    /// Either side has left.
+    closed: Word,
+}
+
+const FILE_SIZE: usize = size_of::<Header>() + CAPACITY;
+
+struct Ring(MmapRaw);
+
+impl Ring {
+    fn map(file: &File) -> io::Result<Self> {
+        let map = MmapRaw::map_raw(file)?;
+        (map.len() == FILE_SIZE)
+            .then_some(Self(map))
+            .ok_or(io::ErrorKind::InvalidData.into())
+    }
+
+    fn header(&self) -> &Header {
+        // SAFETY: the mapping is aligned and long enough, and any bytes are valid atomics.
+        unsafe { &*self.0.as_ptr().cast() }
+    }
+
+    /// The two pieces that hold `length` bytes from `position` on.
+    fn pieces(&self, position: u64, length: usize) -> [(*mut u8, usize); 2] {
+        let data = self.0.as_mut_ptr().wrapping_add(size_of::<Header>());
+        let (offset, length) = (position as usize % CAPACITY, length.min(CAPACITY));
+        let first = length.min(CAPACITY - offset);
+        [(data.wrapping_add(offset), first), (data, length - first)]
+    }
+}
+
+pub struct Writer {
+    ring: Ring,
+    produced: u64,
+    /// How far `produced` may go before the reader's index is looked at again.
+    limit: u64,
+    encoded: Box<[u8]>,
+}
+
+impl Writer {
+    /// `name` is one that no other process of the job has had.
+    pub fn create(folder: &Path, name: &str) -> io::Result<Self> {
+        let path = folder.join(name);
+        let mut options = File::options();
+        let file = options
+            .read(true)
+            .write(true)
+            .create_new(true)
+            .open(&path)?;
+        // The mapping keeps the lock, so the reader can tell when this process has gone.
+        file.lock()?;
+        // SAFETY: takes no pointer. A full disk must not be a fault on a later write.
+        match unsafe { libc::posix_fallocate(file.as_raw_fd(), 0, FILE_SIZE as _) } {
+            0 => {}
+            errno => return Err(io::Error::from_raw_os_error(errno)),
+        }
+        let ring = Ring::map(&file)?;
+        fs::rename(&path, path.with_extension(READY))?;
+        Ok(Self {
+            ring,
+            produced: 0,
+            limit: 0,
+            encoded: vec![0; LONGEST_EVENT].into(),
+        })
+    }
+
+    /// While the ring is full, `wait` is called with the reader's process id, and says whether to
+    /// go on waiting. False if the reader has left, or was given up on.
+    pub fn write(
+        &mut self,
+        stamp: Stamp,
+        event: &Event,
+        mut wait: impl FnMut(u32) -> bool,
+    ) -> bool {
+        let header = self.ring.header();
+        let Ok(bytes) = postcard::to_slice(&(stamp, event), &mut self.encoded) else {
+            return true;
+        };
+        let end = self.produced + bytes.len() as u64;
+        while end > self.limit {
+            // Acquire: the reader has copied these bytes before we overwrite them.
+            self.limit = header.consumed.0.load(Acquire) + CAPACITY as u64;
+            let reader = header.reader.0.load(Relaxed) as u32;
+            if header.closed.0.load(Relaxed) != 0 || end > self.limit && !wait(reader) {
+                header.closed.0.store(1, Relaxed);
+                return false;
+            }
+        }
+        let [(first, split), (second, rest)] = self.ring.pieces(self.produced, bytes.len());
+        // SAFETY: both pieces are in the mapping, and the reader has finished with them.
+        unsafe {
+            first.copy_from_nonoverlapping(bytes.as_ptr(), split);
+            if rest != 0 {
+                second.copy_from_nonoverlapping(bytes.as_ptr().add(split), rest);
+            }
+        }
+        self.produced = end;
+        // Release: the bytes are there before the reader learns of them.
+        header.produced.0.store(end, Release);
+        true
+    }
+}
+
+pub struct Reader {
+    ring: Ring,
+    file: File,
+    bytes: Vec<u8>,
+    /// How many of those have been decoded.
+    decoded: usize,
+}
+
+impl Reader {
+    /// Takes the file out of its folder.
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let file = File::options().read(true).write(true).open(path)?;
+        fs::remove_file(path)?;
+        let ring = Ring::map(&file)?;
+        (ring.header().reader.0).store(std::process::id().into(), Relaxed);
+        Ok(Self {
+            ring,
+            file,
+            bytes: Vec::new(),
+            decoded: 0,
+        })
+    }
+
+    /// Copies out all that has been written, and says whether the ring was filling up.
+    pub fn fetch(&mut self) -> bool {
+        self.bytes.drain(..std::mem::take(&mut self.decoded));
+        let header = self.ring.header();
+        let (start, end) = (
+            header.consumed.0.load(Relaxed),
+            header.produced.0.load(Acquire),
+        );
+        let length = end.wrapping_sub(start) as usize;
+        for (piece, length) in self.ring.pieces(start, length) {
+            // SAFETY: the piece is in the mapping, and the writer leaves it until it is consumed.
+            (self.bytes).extend_from_slice(unsafe { std::slice::from_raw_parts(piece, length) });
+        }
+        header.consumed.0.store(end, Release);
+        length > CAPACITY / 4
+    }
+
+    /// The time of the next event that has been fetched.
+    pub fn next_time(&self) -> Option<u64> {
+        Some(u64::from_le_bytes(
+            *self.bytes[self.decoded..].first_chunk()?,
+        ))
+    }
+
+    /// Fails only if the program has written over the ring.
+    pub fn take(&mut self) -> io::Result<(Stamp, Event)> {
+        let taken = postcard::take_from_bytes(&self.bytes[self.decoded..]);
+        let rest = taken.as_ref().map_or(0, |(_, rest)| rest.len());
+        let record = taken.map(|(record, _)| record);
+        self.decoded = self.bytes.len() - rest;
+        record.or(Err(io::ErrorKind::InvalidData.into()))
+    }
+
+    /// Whether nothing more will be written.
+    pub fn writer_has_gone(&self) -> bool {
+        self.file.try_lock().is_ok()
+    }
+
+    pub fn was_given_up(&self) -> bool {
+        self.ring.header().closed.0.load(Relaxed) != 0
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        self.ring.header().closed.0.store(1, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn numbered(time: u64) -> (Stamp, Event) {
+        let (pid, name) = (time as u32, "x".repeat(time as usize % 999));
+        let stamp = Stamp {
+            time,
+            ..Default::default()
+        };
+        (stamp, Event::Started { pid, name })
+    }
+
+    #[test]
+    fn every_event_arrives_in_order_through_a_full_ring_and_after_its_writer_has_gone() {
+        const COUNT: u64 = 20_000;
+        let folder = tempfile::tempdir().unwrap();
+        let mut writer = Writer::create(folder.path(), "a").unwrap();
+        let mut reader = Reader::open(&folder.path().join("a.ring")).unwrap();
+        let (mut next, mut waits) = (0, 0);
+        let mut read = |reader: &mut Reader| {
+            reader.fetch();
+            while let Some(time) = reader.next_time() {
+                assert_eq!((time, reader.take().unwrap()), (next, numbered(next)));
+                next += 1;
+            }
+        };
+        for (stamp, event) in (0..COUNT).map(numbered) {
+            assert!(writer.write(stamp, &event, |_| {
+                waits += 1;
+                read(&mut reader);
+                true
+            }));
+        }
+        assert!(!reader.writer_has_gone());
+        drop(writer);
+        assert!(reader.writer_has_gone());
+        read(&mut reader);
+        assert_eq!((next, waits), (COUNT, 4));
+    }
+
+    #[test]
+    fn a_writer_does_not_wait_for_a_reader_that_has_left() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut writer = Writer::create(folder.path(), "a").unwrap();
+        drop(Reader::open(&folder.path().join("a.ring")).unwrap());
+        let (stamp, event) = numbered(1);
+        assert!(!writer.write(stamp, &event, |_| panic!("it waited")));
+    }
+}
