@@ -38,7 +38,7 @@ impl<D: Driver> Ah<D> {
                     error.explain(|errno| explain::address(&context.device, attr, errno))
                 })?;
             let address = D::address(number, &request, || {
-                context.library.resolve(context.public(), attr)
+                context.library.resolve(context.open, attr)
             })?;
             let handle = ah.keep();
             let public = Public::new(ibv_ah {

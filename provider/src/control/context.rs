@@ -11,15 +11,14 @@ use crate::driver::Driver;
 use crate::error::{Errno, Result};
 use crate::explain::{self, Device, NO_USERS, Users};
 use crate::kernel::{Kernel, Object};
-use crate::library::Library;
+use crate::library::{Library, OpenContext};
 use crate::regions::Regions;
 
 pub struct Context<D> {
     pub driver: D,
     pub kernel: Kernel,
     pub library: &'static Library,
-    /// The address of the `ibv_context`, which libibverbs allocates.
-    public: usize,
+    pub open: OpenContext,
     pub imported: bool,
     pub device: Device,
     device_flags: OnceLock<u64>,
@@ -32,7 +31,7 @@ pub type EventFd = Option<RawFd>;
 impl<D: Driver> Context<D> {
     pub fn new(
         library: &'static Library,
-        public: *mut ibv_context,
+        open: OpenContext,
         kernel: Kernel,
         device: Device,
         imported: bool,
@@ -41,7 +40,7 @@ impl<D: Driver> Context<D> {
             driver: D::open(kernel)?,
             kernel,
             library,
-            public: public.expose_provenance(),
+            open,
             imported,
             device,
             device_flags: OnceLock::new(),
@@ -50,7 +49,12 @@ impl<D: Driver> Context<D> {
     }
 
     pub fn public(&self) -> *mut ibv_context {
-        std::ptr::with_exposed_provenance_mut(self.public)
+        self.open.pointer()
+    }
+
+    /// Only an imported context has to name its event descriptor, since it is not the first one.
+    pub fn event_fd(&self) -> EventFd {
+        self.imported.then(|| self.open.async_fd())
     }
 
     /// The extended capability flags. Asked for when first needed, to keep opening cheap.

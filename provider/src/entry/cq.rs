@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use triomphe::OffsetArc;
 
-use super::foreign::{ContextArg, FromC, Owned, Pointer, event_fd};
+use super::foreign::{ContextArg, FromC, Owned, Pointer};
 use super::{created, destroyed, poll, status};
 use crate::abi::sys::*;
 use crate::control::cq::{Cq, CqRequest};
@@ -19,7 +19,7 @@ fn request<D: Driver>(
     channel: Pointer<'_, ibv_comp_channel>,
     vector: u32,
 ) -> Result<CqRequest<D>> {
-    let (channel, event_fd) = (channel.fd(context)?, event_fd(context));
+    let (channel, event_fd) = (channel.fd(context)?, context.event_fd());
     Ok(CqRequest {
         entries,
         vector,

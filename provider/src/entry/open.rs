@@ -14,7 +14,7 @@ use crate::driver::Driver;
 use crate::error::{Errno, Error, Result};
 use crate::explain;
 use crate::kernel::Kernel;
-use crate::library::Library;
+use crate::library::{Library, OpenContext};
 use crate::observe;
 
 /// Claims the devices of one driver. libibverbs tries every provider's ids before any pattern.
@@ -125,7 +125,7 @@ unsafe fn fill<D: Driver>(
     imported: bool,
 ) -> Result<()> {
     // SAFETY: the caller's promise. No other thread has the context yet, and every open of the
-    // device stores the same `core_support`.
+    // device stores the same `core_support`. No verb is called after the context is closed.
     unsafe {
         let kernel = Kernel::new((*public).cmd_fd, D::ID);
         (*public).num_comp_vectors = if imported {
@@ -137,7 +137,11 @@ unsafe fn fill<D: Driver>(
             vectors as c_int
         };
         ContextArg::slot(public).write(Arc::try_new(Context::<D>::new(
-            library, public, kernel, described, imported,
+            library,
+            OpenContext::new(public),
+            kernel,
+            described,
+            imported,
         )?)?);
     }
     Ok(())

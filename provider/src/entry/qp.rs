@@ -5,15 +5,15 @@ use std::mem::{MaybeUninit, offset_of};
 
 use triomphe::{Arc, ArcBorrow, OffsetArc};
 
-use super::foreign::{ContextArg, FromC, OutputArg, Owned, event_fd};
+use super::foreign::{ContextArg, FromC, OutputArg, Owned};
 use super::{batch, created, destroyed, given, status};
 use crate::abi::libibverbs;
+use crate::abi::names;
 use crate::abi::sys::*;
 use crate::control::pd::Pd;
 use crate::control::qp::{Qp, QpRequest};
 use crate::driver::Driver;
 use crate::error::Result;
-use crate::explain::names;
 use crate::flags::check_offered;
 use crate::library::gid_bytes;
 
@@ -37,7 +37,7 @@ fn create<D: Driver>(
         cap: attr.cap,
         signal_all: attr.sq_sig_all != 0,
         send_ops_flags: send_ops_flags.unwrap_or(0),
-        event_fd: event_fd(context),
+        event_fd: context.event_fd(),
         pd,
     };
     Qp::create(request, public).inspect(|qp| *attr.cap_mut() = qp.cap())

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use triomphe::{ArcBorrow, OffsetArc};
 
-use super::foreign::{ContextArg, FromC, OutputArg, Owned, event_fd};
+use super::foreign::{ContextArg, FromC, OutputArg, Owned};
 use super::{created, destroyed, given, status};
 use crate::abi::sys::*;
 use crate::control::pd::Pd;
@@ -17,7 +17,7 @@ pub extern "C" fn create_srq<D: Driver>(
     init: Option<&mut ibv_srq_init_attr>,
 ) -> Option<OffsetArc<Srq<D>>> {
     let result = given(init, "srq_init_attr").and_then(|init| {
-        pd.with_arc(|pd| Srq::create(pd, &mut init.attr, init.srq_context, event_fd(&pd.context)))
+        pd.with_arc(|pd| Srq::create(pd, &mut init.attr, init.srq_context, pd.context.event_fd()))
     });
     created("ibv_create_srq", &*pd, result)
 }
@@ -41,7 +41,7 @@ pub extern "C" fn create_srq_ex<D: Driver>(
             "comp_mask lacks IBV_SRQ_INIT_ATTR_PD"
         );
         let (pd, srq_context) = (init.pd().object(&context, "pd")?, init.srq_context);
-        Srq::create(&pd, init.attr_mut(), srq_context, event_fd(&context))
+        Srq::create(&pd, init.attr_mut(), srq_context, context.event_fd())
     };
     created("ibv_create_srq_ex", &**context, create())
 }

@@ -1,6 +1,7 @@
 //! Why a request failed, or is making no progress.
 
-use super::{Device, History, names};
+use super::{Device, History};
+use crate::abi::names;
 use crate::abi::sys::*;
 use crate::abi::verbs::Sge;
 use crate::kernel::{Kernel, Region};

@@ -19,7 +19,6 @@ pub use memory::reg_mr;
 pub use transition::modify_qp;
 pub use users::{NO_USERS, Use, User, Users};
 
-pub use crate::abi::names;
 use crate::abi::sys::{IBV_QPT_UD, ibv_qp_type};
 use crate::error::{Errno, Error};
 use crate::kernel::Object;

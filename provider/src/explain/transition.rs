@@ -1,7 +1,8 @@
 //! Why `ibv_modify_qp` failed.
 
 use super::limits::first_over;
-use super::{Device, address, names, port};
+use super::{Device, address, port};
+use crate::abi::names;
 use crate::abi::sys::*;
 use crate::abi::transitions;
 use crate::error::Errno;

@@ -57,6 +57,29 @@ pub struct Library {
     pub layout: Layout,
 }
 
+/// An `ibv_context`, which libibverbs allocates.
+#[derive(Clone, Copy)]
+pub struct OpenContext(usize);
+
+impl OpenContext {
+    /// # Safety
+    ///
+    /// `context` stays open for as long as the result is used.
+    pub unsafe fn new(context: *mut ibv_context) -> Self {
+        Self(context.expose_provenance())
+    }
+
+    pub fn pointer(self) -> *mut ibv_context {
+        std::ptr::with_exposed_provenance_mut(self.0)
+    }
+
+    /// Where its asynchronous events are read.
+    pub fn async_fd(self) -> c_int {
+        // SAFETY: it is open, and libibverbs sets the field only as it opens it.
+        unsafe { (*self.pointer()).async_fd }
+    }
+}
+
 /// What the host's tables say about an address handle's two ends.
 pub struct Route {
     pub source_gid: [u8; 16],
@@ -211,21 +234,21 @@ impl Library {
         Ok(gid_bytes(&gid))
     }
 
-    /// Looks up an address handle's source GID and its next hop. `context` is open.
-    pub fn resolve(&self, context: *mut ibv_context, attr: &ibv_ah_attr) -> Result<Route> {
+    /// Looks up an address handle's source GID and its next hop.
+    pub fn resolve(&self, context: OpenContext, attr: &ibv_ah_attr) -> Result<Route> {
         type ResolveMac = unsafe extern "C" fn(
             *mut ibv_context,
             *mut ibv_ah_attr,
             *mut [u8; 6],
             *mut u16,
         ) -> c_int;
-        let source_gid = self.source_gid(context, attr)?;
+        let source_gid = self.source_gid(context.pointer(), attr)?;
         let (mut attr, mut destination_mac) = (*attr, [0; 6]);
         // SAFETY: a public function, called as documented with buffers of its types.
         let found = unsafe {
             let resolve_mac: ResolveMac = self.handle.symbol(c"ibv_resolve_eth_l2_from_gid")?;
             let no_vlan = std::ptr::null_mut();
-            resolve_mac(context, &mut attr, &mut destination_mac, no_vlan) == 0
+            resolve_mac(context.pointer(), &mut attr, &mut destination_mac, no_vlan) == 0
         };
         require!(
             found,

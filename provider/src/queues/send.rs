@@ -6,11 +6,12 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use triomphe::Arc;
 
 use super::Posted;
+use crate::abi::names;
 use crate::abi::sys::*;
 use crate::abi::verbs::{Sge, WR_ATOMIC_WRITE};
 use crate::driver::{Address, Driver, DriverQp, Published, SendRing};
 use crate::error::{Error, Result};
-use crate::explain::{self, names};
+use crate::explain;
 use crate::kernel;
 use crate::regions::Regions;
 use crate::request::{

@@ -3,10 +3,10 @@
 mod wqe;
 
 pub use self::wqe::Wqe;
+use crate::abi::names;
 use crate::abi::sys::{self, *};
 use crate::abi::verbs::{self, Sge, WR_ATOMIC_WRITE, WR_FLUSH};
 use crate::error::Result;
-use crate::explain::names;
 use crate::flags::check_known;
 
 /// The longest message that either driver carries.

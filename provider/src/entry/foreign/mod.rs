@@ -17,7 +17,7 @@ pub use self::pointers::{FromC, Pointer};
 pub use self::requests::{RecvWr, SendWr, binding, inline_data};
 use crate::abi::libibverbs;
 use crate::abi::sys::*;
-use crate::control::context::{Context, EventFd};
+use crate::control::context::Context;
 use crate::driver::Driver;
 use crate::error::Result;
 
@@ -45,14 +45,6 @@ impl<D: Driver> Deref for ContextArg<D> {
         // SAFETY: libibverbs calls our ops only on contexts that `open` filled.
         unsafe { &*Self::slot(self.0) }
     }
-}
-
-/// Only an imported context has to name its event descriptor, since it is not the first one.
-pub fn event_fd<D: Driver>(context: &Context<D>) -> EventFd {
-    // SAFETY: the context is open, and libibverbs set the field when it opened it.
-    context
-        .imported
-        .then(|| unsafe { (*context.public()).async_fd })
 }
 
 /// An array whose length comes in another argument.
