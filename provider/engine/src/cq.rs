@@ -3,7 +3,7 @@
 
 use ferroce_abi::verbs::Completion;
 
-use crate::arena::{Arena, Padded, Ring, Shape, U32, U64, prefetch};
+use crate::arena::{Arena, Padded, Ring, Shape, U32, U64, prefetch, prefetch_to_write};
 use crate::key::Key;
 use crate::sync::{Counter, Hold, Notify, Published};
 
@@ -64,6 +64,8 @@ pub struct LaneProducer {
     pub tail: U32,
     pub head: U32,
     pub consumed: U32,
+    /// Set by a producer that needs a longer lane. No later turn uses this one.
+    pub outgrown: U32,
     /// Every message that waits in this lane is for addresses in this range.
     pub lowest: U64,
     pub highest: U64,
@@ -417,6 +419,18 @@ impl<'a> Producer<'a> {
             staged if staged < self.room => Ok(()),
             staged if staged < in_cq => Err(Full::Lane),
             _ => Err(Full::Cq),
+        }
+    }
+
+    /// Asks for the cache lines of an entry that is yet to be staged, if it is free.
+    #[inline]
+    pub fn prefetch(&self, ahead: u32) {
+        let index = self.tail.wrapping_add(self.staged + ahead);
+        if index.wrapping_sub(self.lane.producer.head.get()) < self.ring.capacity() {
+            let (cqe, data) = self.ring.at(index);
+            prefetch_to_write(cqe);
+            data.get(2)
+                .inspect(|second_line| prefetch_to_write(*second_line));
         }
     }
 

@@ -4,7 +4,7 @@
 use ferroce_abi::sys::*;
 use ferroce_abi::verbs::WR_ATOMIC_WRITE;
 
-use crate::arena::{Arena, Ring, U64, address_of, prefetch, prefetch_to_write, write_bytes};
+use crate::arena::{Arena, Ring, U64, address_of, prefetch, write_bytes};
 use crate::cq::{self, Full, Producer};
 use crate::key::Span;
 use crate::plan::{Direction, List, NO_REGION, Piece, Plan};
@@ -14,6 +14,9 @@ use crate::responder::{Nak, Responder};
 use crate::seat::{BATCH, Commit, Scratch, Seat};
 use crate::sync::{Consumer, Phase, Turn};
 use crate::vitals::Vitals;
+
+/// How many entries ahead a turn asks for the cache lines that the receiver has.
+const AHEAD: u32 = 8;
 
 /// Why a turn ended. Each but the first two is about the request that is now the oldest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +31,8 @@ pub enum Stop {
     ReceiveCq(Full),
     /// It would touch bytes for which a message still waits in a CQE.
     Overlap,
+    /// It needs a turn of the kind in [`crate::atomics`].
+    Atomic,
     /// It is no plain transfer, or this executor cannot reach its memory.
     Declined,
     /// The status with which it fails at the requester.
@@ -257,6 +262,7 @@ impl<'a, E: Executor> Batch<'a, '_, E> {
                 self.add_access(request, IBV_ACCESS_REMOTE_WRITE)?
             }
             IBV_WR_RDMA_READ if reliable => self.add_access(request, IBV_ACCESS_REMOTE_READ)?,
+            _ if message.is_atomic() => return Err(Stop::Atomic),
             _ => return Err(Stop::Declined),
         };
         if whole {
@@ -485,8 +491,11 @@ impl<'a, E: Executor> Batch<'a, '_, E> {
             }
         }
         self.job.receive_lane.reserve().map_err(Stop::ReceiveCq)?;
-        if used + 4 < receives.posted {
-            prefetch(receives.ring.at(first + used + 4).0);
+        if used + AHEAD < receives.posted {
+            prefetch(receives.ring.at(first + used + AHEAD).0);
+        }
+        if used != 0 {
+            self.job.receive_lane.prefetch(AHEAD);
         }
         Ok(receives.ring.at(first + used))
     }
@@ -602,10 +611,7 @@ impl<'a, E: Executor> Batch<'a, '_, E> {
         if let Some(receives) = receives.filter(|_| mark.receives != 0) {
             outcome.cq_events[1] = job.receive_lane.notify(mark.solicited);
             outcome.srq_event = receives.queue.cross_limit();
-            let (next, data) = job.receive_lane.next();
-            prefetch_to_write(next);
-            data.get(2)
-                .inspect(|second_line| prefetch_to_write(*second_line));
+            job.receive_lane.prefetch(0);
         }
         outcome
     }

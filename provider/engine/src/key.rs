@@ -14,6 +14,8 @@ pub const WINDOW: u32 = 1;
 pub const SHARED: u32 = 2;
 /// The device has mapped it too, and copies with no system call.
 pub const MAPPED: u32 = 4;
+/// None of it is mapped shared.
+pub const PRIVATE: u32 = 8;
 
 pub const MANY_CQS: u32 = u32::MAX;
 

@@ -6,6 +6,7 @@
 //! a peer or panics, and every offset and index is checked. `docs/direct-protocol.md` has the argument.
 
 pub mod arena;
+pub mod atomics;
 pub mod cq;
 pub mod execute;
 pub mod key;

@@ -39,6 +39,14 @@ impl Message {
     }
 
     #[inline]
+    pub fn is_atomic(&self) -> bool {
+        matches!(
+            self.opcode,
+            IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD
+        )
+    }
+
+    #[inline]
     pub fn packets(&self) -> u32 {
         (self.length.saturating_sub(1) >> self.log2_mtu) + 1
     }
@@ -87,6 +95,16 @@ impl<'a> Request<'a> {
     pub fn oldest(arena: &'a Arena, qp: &Qp) -> Option<Self> {
         let ring = arena.ring(&qp.wqes).filter(|_| qp.send.waiting() != 0)?;
         Some(Self::new(arena, qp, ring.at(qp.send.consumer.get())))
+    }
+
+    /// What an atomic leaves in a word that held `old`.
+    pub fn atomic_result(&self, old: u64) -> u64 {
+        let [compare_add, swap, _] = self.wqe.operands.each_ref().map(U64::get);
+        match self.message.opcode {
+            IBV_WR_ATOMIC_FETCH_AND_ADD => old.wrapping_add(compare_add),
+            _ if old == compare_add => swap,
+            _ => old,
+        }
     }
 
     /// A datagram's destination.

@@ -69,6 +69,15 @@ impl<'a> Responder<'a> {
         span.map(Some).ok_or(Nak::Access)
     }
 
+    pub fn atomic_target(&self, message: &Message) -> Result<Span<'a>, Nak> {
+        match message.remote_address % 8 {
+            0 => self
+                .access(message, 8, IBV_ACCESS_REMOTE_ATOMIC)?
+                .ok_or(Nak::Access),
+            _ => Err(Nak::InvalidRequest),
+        }
+    }
+
     /// Passes each piece of a receive's buffer that `length` bytes use, with its place in the message.
     #[inline]
     pub fn scatter(

@@ -1,11 +1,11 @@
 //! The seats from which a program's threads execute requests. A seat is in shared memory so that
 //! the device can end a turn whose thread is stopped or dead.
 
-use crate::arena::{Arena, U32, U64};
+use crate::arena::{Arena, Padded, U32, U64};
 use crate::cq::Lane;
 use crate::plan::Pieces;
 use crate::qp::ReceiveQueue;
-use crate::sync::{Consumer, Phase, Turn, TurnWord};
+use crate::sync::{Consumer, ConsumerWord, Phase, Turn, TurnWord};
 
 pub const SEATS: usize = 16;
 /// The most requests in a turn.
@@ -28,6 +28,8 @@ pub fn of_holder(holder: u32) -> (u32, usize) {
 pub struct Seats {
     pub seats: [Seat; SEATS],
     pub scratch: [Scratch; SEATS],
+    /// The lock for atomics on this context's memory. The device keeps it if programs may make none.
+    pub atomics: Padded<ConsumerWord>,
 }
 
 #[repr(C, align(128))]
@@ -126,6 +128,8 @@ pub struct Scratch {
     pub marks: [[U64; 2]; BATCH],
     /// The routing headers of datagrams.
     pub headers: [[U64; 5]; BATCH],
+    /// The words that atomics change.
+    pub values: [U64; BATCH],
     /// The local end of the byte that goes to or comes from the guard.
     pub guard_byte: [U64; 1],
 }

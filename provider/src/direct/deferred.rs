@@ -91,9 +91,22 @@ impl Deferred {
             usize::MAX
         };
         for _ in 0..self.with_list(space, |members| members.len()).min(most) {
-            let Some(member) = self.with_list(space, VecDeque::pop_front) else {
-                return;
-            };
+            self.run_next(space, occasion, None);
+        }
+    }
+
+    /// Sees to the QP that has waited longest, apart from `own`.
+    pub fn run_another(&self, own: &Arc<Member>, space: u32) {
+        self.run_next(space, Occasion::Poll, Some(own));
+    }
+
+    fn run_next(&self, space: u32, occasion: Occasion, except: Option<&Arc<Member>>) {
+        let next = self.with_list(space, |members| {
+            let is_other = |it| except.is_none_or(|own| !Arc::ptr_eq(it, own));
+            let position = members.iter().position(is_other)?;
+            members.remove(position)
+        });
+        if let Some(member) = next {
             member.listed.store(false, Relaxed);
             if member.requester.run(space, occasion) {
                 self.add(&member, space);

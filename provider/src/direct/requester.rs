@@ -2,7 +2,6 @@
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
-use ferroce_engine::Record;
 use ferroce_engine::cq::{Full, Producer};
 use ferroce_engine::execute::{self, Job, Outcome, Scope, Stop};
 use ferroce_engine::methods::{RING_CQ, RING_LATER, RING_NOW, RING_SRQ};
@@ -11,6 +10,7 @@ use ferroce_engine::requester::Request;
 use ferroce_engine::responder::Responder;
 use ferroce_engine::seat::{self, SEATS};
 use ferroce_engine::sync::Attention;
+use ferroce_engine::{Record, atomics};
 use triomphe::Arc;
 
 use super::context::DirectContext;
@@ -182,11 +182,9 @@ impl Requester {
             }
             budget = budget.saturating_sub(outcome.bytes);
             match outcome.stop {
-                Stop::Empty => {}
+                Stop::Empty | Stop::Atomic | Stop::SendCq(Full::Lane) => {}
                 Stop::More if budget >= BUDGET / 8 => {}
                 Stop::Busy if occasion == Occasion::Post => std::hint::spin_loop(),
-                // A program that only waits is better served by the device than by its tick.
-                Stop::More if occasion == Occasion::Post => return Rest::Device,
                 Stop::More | Stop::Busy | Stop::NoReceive | Stop::ReceiveCq(Full::Lane) => {
                     return Rest::Poster;
                 }
@@ -198,6 +196,7 @@ impl Requester {
                 }
             }
         }
+        // A program that only waits is better served by the device than by its tick.
         if occasion == Occasion::Post {
             Rest::Device
         } else {
@@ -267,7 +266,14 @@ impl Requester {
                 streaming,
                 suits_device: false,
             };
-            execute::execute(&mut job, &mut copier)
+            let mut outcome = execute::execute(&mut job, &mut copier);
+            if (outcome.stop, outcome.requests) == (Stop::Atomic, 0) {
+                outcome = atomics::execute(&mut job, &mut copier);
+            }
+            if outcome.stop == Stop::SendCq(Full::Lane) {
+                route.send_lane.producer.outgrown.set(1);
+            }
+            outcome
         });
         qp.send.executor.release();
         seat.turn.end(turn);

@@ -38,6 +38,7 @@ impl Route {
     #[inline]
     pub fn is_current(&self, requester: &Qp) -> bool {
         requester.version.get() == self.granted.requester_version
+            && self.send_lane.producer.outgrown.get() == 0
             && self.responder.version.get() == self.granted.responder_version
     }
 }

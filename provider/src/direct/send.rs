@@ -73,7 +73,12 @@ impl Sends {
     #[inline]
     fn run(&mut self, space: u32, occasion: Occasion) {
         let requester = &self.member.requester;
-        if requester.run(space, occasion) {
+        let is_left = requester.run(space, occasion);
+        // A program that streams to one QP after another leaves each with the end of a batch.
+        if self.deferred.any() {
+            self.deferred.run_another(&self.member, space);
+        }
+        if is_left {
             self.deferred.add(&self.member, space);
         }
         (self.requests, self.bytes) = (0, 0);

@@ -39,6 +39,8 @@ pub struct Context {
     pub(super) hosts: RefCell<FxHashMap<u64, u32>>,
     /// The handles of the CQs in which its seats have lanes.
     pub(super) produces_for: RefCell<FxHashSet<u32>>,
+    /// Its memory may take atomics through another context too.
+    pub(super) shares_atomics: Cell<bool>,
     closing: Cell<bool>,
 }
 
@@ -92,6 +94,7 @@ impl Card {
             visitors: RefCell::default(),
             hosts: RefCell::default(),
             produces_for: RefCell::default(),
+            shares_atomics: Cell::default(),
             closing: Cell::default(),
         });
         self.contexts.insert(context.id, context.clone());
@@ -137,6 +140,7 @@ impl Card {
         for block in context.key_blocks.take() {
             self.key_blocks.give_back(block);
         }
+        self.forget_atomic_rights(context);
         self.event_files.forget(context.id);
         context.heap.discard_all();
         self.contexts.remove(&context.id);

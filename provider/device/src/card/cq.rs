@@ -18,7 +18,8 @@ use super::heap::{Owned, RingBlock};
 use super::{Card, Context, Kind, Qp, limits};
 use crate::{Result, require};
 
-/// A program's lane holds no more. Beyond it the device takes over, whose lane grows as it fills.
+/// A sender's lane for receives holds no more, and beyond it the device takes over. The other
+/// lanes grow as they fill.
 const LANE_DEPTH: u32 = 512;
 /// Places that programs cannot take, so that the device's lane can always grow.
 const PLACES_FOR_THE_DEVICE: usize = 24;
@@ -34,6 +35,8 @@ pub struct Lane {
     pub record: Owned<cq::Lane>,
     ring: RingBlock,
     place: usize,
+    /// The lane that it replaced, to which routes may still lead.
+    _outgrown: Option<Rc<Lane>>,
 }
 
 pub struct Cq {
@@ -85,6 +88,9 @@ impl Cq {
             record,
             ring,
             place,
+            _outgrown: self
+                .existing_lane(holder, queue)
+                .filter(|_| holder != DEVICE),
         });
         if let Some(old) = self
             .lanes
@@ -106,12 +112,24 @@ impl Cq {
     }
 
     pub(super) fn lane(&self, holder: u32, queue: Queue) -> Result<Rc<Lane>> {
+        let depth = if holder != DEVICE && queue == Queue::Receive {
+            LANE_DEPTH
+        } else {
+            64
+        };
+        match self.existing_lane(holder, queue) {
+            Some(lane) if holder == DEVICE || lane.record.producer.outgrown.get() == 0 => Ok(lane),
+            Some(_) => self.grow(holder, queue),
+            None => self.add_lane(holder, queue, depth.min(self.capacity.get())),
+        }
+    }
+
+    fn grow(&self, holder: u32, queue: Queue) -> Result<Rc<Lane>> {
         let depth = self
-            .capacity
-            .get()
-            .min(if holder == DEVICE { 64 } else { LANE_DEPTH });
-        self.existing_lane(holder, queue)
-            .map_or_else(|| self.add_lane(holder, queue, depth), Ok)
+            .existing_lane(holder, queue)
+            .map_or(1, |lane| lane.ring.entries);
+        require(depth <= 2 * limits::CQES, Errno::ENOMEM)?;
+        self.add_lane(holder, queue, depth * 4)
     }
 
     pub(super) fn retire_lanes_of(&self, context: u32) {
@@ -129,13 +147,7 @@ impl Cq {
 
     /// False if the CQ has overflowed, which it then reports.
     pub(super) fn make_room(&self, queue: Queue, full: Full) -> bool {
-        let grow = || {
-            let depth = self
-                .existing_lane(DEVICE, queue)
-                .map_or(1, |lane| lane.ring.entries);
-            depth <= 2 * limits::CQES && self.add_lane(DEVICE, queue, depth * 4).is_ok()
-        };
-        if full == Full::Lane && grow() {
+        if full == Full::Lane && self.grow(DEVICE, queue).is_ok() {
             return true;
         }
         if !self.overflowing.replace(true) {

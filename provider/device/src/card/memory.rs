@@ -5,7 +5,7 @@ use std::net::Ipv6Addr;
 use std::rc::Rc;
 
 use ferroce_abi::sys::*;
-use ferroce_engine::key::{Key, MANY_CQS, MAPPED, SHARED};
+use ferroce_engine::key::{Key, MANY_CQS, MAPPED, PRIVATE, SHARED};
 use nix::errno::Errno;
 use nix::sys::uio::RemoteIoVec;
 
@@ -43,6 +43,7 @@ pub struct Region {
     pub(super) iova: u64,
     space: Rc<Space>,
     shared: bool,
+    private: bool,
     pub(super) mapping: RefCell<Option<FileMapping>>,
     pub(super) bound_windows: Cell<u32>,
 }
@@ -57,14 +58,15 @@ impl Region {
 
     /// Fills in the fields that a window on this region shares with it.
     pub(super) fn describe(&self, entry: &Key, more_flags: u32) {
-        let mapped = if self.mapping.borrow().is_some() {
-            MAPPED
-        } else {
-            0
-        };
+        let flags = [
+            (SHARED, self.shared),
+            (PRIVATE, self.private),
+            (MAPPED, self.mapping.borrow().is_some()),
+        ];
+        let flags = flags.into_iter().filter(|&(_, holds)| holds);
         entry
             .flags
-            .set(if self.shared { SHARED } else { 0 } | mapped | more_flags);
+            .set(flags.fold(more_flags, |all, (flag, _)| all | flag));
         entry.space.set(self.space.id);
         entry.region.set(self.key);
         entry.pd.set(self.pd.borrow().handle);
@@ -237,6 +239,7 @@ impl Card {
             },
             space,
             shared,
+            private: mappings.is_some_and(|all| !all.iter().any(|it| it.shared)),
             mapping: mapping.into(),
             bound_windows: Cell::new(0),
         };
@@ -246,6 +249,7 @@ impl Card {
             .keyed
             .borrow_mut()
             .insert(key >> 8, Keyed::Region(region.clone()));
+        self.note_atomic_rights(&region);
         region.publish();
         Ok((handle, region))
     }
@@ -275,6 +279,7 @@ impl Card {
         }
         region.access.set(access);
         self.withdraw_region(region);
+        self.note_atomic_rights(region);
         region.publish();
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! The verbs objects of every context, and the work that their programs leave to the device.
 
+mod atomics;
 mod context;
 mod copy;
 mod cq;
@@ -54,6 +55,8 @@ pub struct Card {
     key_blocks: Numbers,
     /// The members of each multicast group.
     groups: FxHashMap<[u8; 16], Vec<u32>>,
+    /// By a process's id and guard: a context in which its memory can take atomics.
+    atomic_contexts: FxHashMap<(i32, u64), Rc<Context>>,
     /// Numbers arenas and the versions of QPs. None is used twice.
     serial: u64,
     schedule: Schedule,
@@ -85,6 +88,7 @@ impl Card {
             qp_numbers: Numbers::new(limits::FIRST_QP..limits::FIRST_QP + limits::QPS),
             key_blocks: Numbers::new(1..limits::KEYS / limits::KEYS_IN_A_BLOCK + 1),
             groups: FxHashMap::default(),
+            atomic_contexts: FxHashMap::default(),
             serial: 0,
             schedule: Schedule::default(),
             own_arena: Arena::new(own_file.as_fd()).map_err(os::errno)?.into(),

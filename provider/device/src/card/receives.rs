@@ -6,7 +6,6 @@ use std::rc::Rc;
 use ferroce_abi::sys::*;
 use ferroce_abi::verbs::Completion;
 use ferroce_engine::qp::{self, Receive};
-use ferroce_engine::seat::DEVICE;
 use ferroce_engine::sync::Consumer;
 use nix::errno::Errno;
 
@@ -80,19 +79,12 @@ impl Card {
         work: impl FnOnce(u32, u32) -> u32,
     ) {
         let consumer = &queue.record.consumer;
-        // Only a client that keeps writing garbage makes this run out.
-        for _ in 0..1000 {
-            let found = consumer.word.get();
-            self.revoke_holder(found.holder());
-            let held = Consumer::new(found.index(), DEVICE, 0);
-            if consumer.word.replace(found, held) {
-                let consumed = work(held.index(), queue.record.posted().min(queue.capacity()));
-                consumer.known.set(held.index() + consumed);
-                consumer
-                    .word
-                    .replace(held, held.advanced(consumed, Consumer::NOBODY));
-                return;
-            }
+        if let Some(held) = self.seize(&consumer.word) {
+            let consumed = work(held.index(), queue.record.posted().min(queue.capacity()));
+            consumer.known.set(held.index() + consumed);
+            consumer
+                .word
+                .replace(held, held.advanced(consumed, Consumer::NOBODY));
         }
     }
 

@@ -115,10 +115,7 @@ impl Card {
         };
         let (message, reliable) = (request.message, qp.qp_type == IBV_QPT_RC);
         let datagram = qp.qp_type == IBV_QPT_UD;
-        let fetches = matches!(
-            message.opcode,
-            IBV_WR_RDMA_READ | IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD
-        );
+        let fetches = message.opcode == IBV_WR_RDMA_READ || message.is_atomic();
         let checked = match message.opcode {
             IBV_WR_BIND_MW if !datagram => {
                 let bound = self.bind(qp, &request);
@@ -360,7 +357,7 @@ impl Card {
                     IBV_WC_SUCCESS
                 }
             }
-            Stop::Declined | Stop::Overlap => match request.message.opcode {
+            Stop::Atomic | Stop::Declined | Stop::Overlap => match request.message.opcode {
                 ferroce_abi::verbs::WR_ATOMIC_WRITE if request.message.remote_address % 8 != 0 => {
                     self.refuse(responder, Nak::InvalidRequest)
                 }
@@ -487,19 +484,11 @@ impl Card {
         self.conclude(qp, request, status)
     }
 
-    /// Only the device executes atomics, one at a time, and that is what makes them atomic.
     fn atomic(&mut self, qp: &Qp, request: &Request<'_>, responder: &Qp) -> Next {
-        let message = &request.message;
-        let access = match message.remote_address % 8 {
-            0 => responder
-                .responder_half()
-                .access(message, 8, IBV_ACCESS_REMOTE_ATOMIC),
-            _ => Err(Nak::InvalidRequest),
-        };
-        let span = match access {
-            Ok(Some(span)) => span,
-            refused => {
-                let status = self.refuse(responder, refused.err().unwrap_or(Nak::Access));
+        let span = match responder.responder_half().atomic_target(&request.message) {
+            Ok(span) => span,
+            Err(nak) => {
+                let status = self.refuse(responder, nak);
                 return self.conclude(qp, request, status);
             }
         };
@@ -512,7 +501,7 @@ impl Card {
         let _ = request.buffer(true, |piece, _, start| {
             result.extend(piece.within(start, &(0..8)))
         });
-        let [compare_add, swap, _] = request.wqe.operands.each_ref().map(|word| word.get());
+        self.lock_atomics(&responder.context);
         let (mut copier, target) = (self.copier(qp, responder), || {
             std::iter::once(Piece::from(span))
         });
@@ -521,11 +510,7 @@ impl Card {
                 .bounce
                 .first_chunk()
                 .map_or(0, |&bytes| u64::from_ne_bytes(bytes));
-            let new = match message.opcode {
-                IBV_WR_ATOMIC_FETCH_AND_ADD => old.wrapping_add(compare_add),
-                _ if old == compare_add => swap,
-                _ => old,
-            };
+            let new = request.atomic_result(old);
             copier.bounce[..8].copy_from_slice(&new.to_ne_bytes());
             if new == old || copier.write(End::Responder, target(), 8, &[]) == 8 {
                 copier.bounce[..8].copy_from_slice(&old.to_ne_bytes());
@@ -538,6 +523,7 @@ impl Card {
                 {}
             }
         }
+        responder.context.unlock_atomics();
         match copier.fault {
             None => self.conclude(qp, request, IBV_WC_SUCCESS),
             fault => self.after_fault(qp, request, responder, fault),

@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use ferroce_engine::cq::Lane;
-use ferroce_engine::seat::{SEATS, Seat, of_holder};
-use ferroce_engine::sync::{Phase, Turn};
+use ferroce_engine::seat::{DEVICE, SEATS, Seat, of_holder};
+use ferroce_engine::sync::{Consumer, ConsumerWord, Phase, Turn};
 
 use super::{Card, Context, Cq};
 use crate::os::thread;
@@ -93,12 +93,18 @@ impl Card {
         }
     }
 
-    /// Afterwards the seat cannot consume from a receive queue that it held.
-    pub(super) fn revoke_holder(&self, holder: u32) {
-        let (context, number) = of_holder(holder);
-        if let Some(context) = self.contexts.get(&context) {
-            self.revoke_seat(context, number);
-        }
+    /// Takes a receive queue or a lock from whoever holds it. Only a client that keeps writing
+    /// garbage makes this fail.
+    pub(super) fn seize(&self, word: &ConsumerWord) -> Option<Consumer> {
+        (0..1000).find_map(|_| {
+            let found = word.get();
+            let (context, number) = of_holder(found.holder());
+            if let Some(context) = self.contexts.get(&context) {
+                self.revoke_seat(context, number);
+            }
+            let held = Consumer::new(found.index(), DEVICE, 0);
+            word.replace(found, held).then_some(held)
+        })
     }
 
     /// Frees the seat of a process that died in its turn. False if it lives.

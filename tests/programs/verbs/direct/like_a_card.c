@@ -1,6 +1,7 @@
 /* Where the direct device follows cards, and rxe does not. Windows are in windows.c. */
 #include "device.h"
 
+#include <pthread.h>
 #include <sys/mman.h>
 
 enum absence { GONE, IN_RESET, IN_INIT, IN_ERR, OTHER_PSN, ABSENCES };
@@ -162,4 +163,86 @@ DIRECT_CASE(requests_for_the_same_bytes_keep_their_order, .vary = EX | SRQ)
 			RECEIVED(b, 2);
 		CHECK(fetches ? filled(a->buffer + 4096, 8, 10 + i) : filled(b->buffer, 1000, 20 + i));
 	}
+}
+
+/* Adds 1 to each of a few words of the peer's, many times, and gives the sum of the old values. */
+enum { WORDS = 20, ADDS = 500, ADDERS = 4 };
+static long add_many(struct side *s)
+{
+	long sum = 0;
+	for (int round = 0; round < ADDS; round++) {
+		for (int i = 0; i < WORDS; i++) {
+			struct ibv_send_wr wr = request(s, IBV_WR_ATOMIC_FETCH_AND_ADD, i, ONE(s, 8 * i, 8), 1);
+			wr.wr.atomic.remote_addr += 8 * i;
+			wr.wr.atomic.compare_add = 1;
+			OK(post_one(s, wr));
+		}
+		for (int i = 0; i < WORDS; i++) {
+			SENT(s, i);
+			sum += ((long *)s->buffer)[i];
+		}
+	}
+	return sum;
+}
+
+static void *add_on_a_thread(void *side)
+{
+	return (void *)add_many(side);
+}
+
+/* Each way of reaching the words has its own executor, or its own lock. */
+DIRECT_CASE(atomics_from_many_qps_lose_nothing)
+{
+	for (int way = 0; way < 3; way++) {
+		note("way %d", way);
+		bool child = split(), two_contexts = way == 1, shared = way == 2;
+		struct side *sides[ADDERS], peers[ADDERS];
+		struct ibv_mr regions[ADDERS];
+		for (int i = 0; i < ADDERS; i++) {
+			bool own_context = child || !i || (two_contexts && i == 1);
+			struct side *s = sides[i] = SIDE(.depth = WORDS, .pd = own_context ? NULL : sides[0]->pd);
+			if (!child && !i && shared)
+				share_buffer(s);
+			if (!child && i) {
+				s->buffer = sides[0]->buffer;
+				s->mr = MADE(ibv_reg_mr(s->pd, s->buffer, 4096, ALL_ACCESS));
+			}
+			/* `meet` remembers only the last peer. */
+			peers[i] = *meet(s)->peer;
+			regions[i] = *peers[i].mr;
+			peers[i].mr = &regions[i];
+			s->peer = &peers[i];
+		}
+		if (child) {
+			pthread_t threads[ADDERS];
+			long sum = 0, part;
+			for (int i = 0; i < ADDERS; i++)
+				OK(pthread_create(&threads[i], NULL, add_on_a_thread, sides[i]));
+			for (int i = 0; i < ADDERS; sum += part, i++)
+				OK(pthread_join(threads[i], (void **)&part));
+			EQUAL(sum, WORDS * (ADDERS * ADDS * (ADDERS * ADDS - 1L) / 2));
+			exit(0);
+		}
+		await_exit();
+		for (int i = 0; i < WORDS; i++)
+			EQUAL(((long *)sides[0]->buffer)[i], ADDERS * ADDS);
+		struct ibv_context *first = sides[0]->context, *second = sides[1]->context;
+		OK(ibv_close_device(first));
+		if (two_contexts)
+			OK(ibv_close_device(second));
+	}
+}
+
+DIRECT_CASE(a_cq_fills_without_a_poll, .vary = EX)
+{
+	enum { COUNT = 20000 };
+	PAIR(.depth = COUNT, .cqe = COUNT);
+	for (int i = 0; i < COUNT; i++) {
+		RECEIVE(b, i, i % 8192 * 8, 8);
+		POST(a, IBV_WR_SEND, i, 0, 8);
+	}
+	for (int i = 0; i < COUNT; i++)
+		SENT(a, i);
+	for (int i = 0; i < COUNT; i++)
+		RECEIVED(b, i);
 }

@@ -227,3 +227,56 @@ DIRECT_CASE(a_receiver_is_held_at_more_instructions, .vary = EX | SRQ, .slow = t
 {
 	hold_receiver(3);
 }
+
+static void add_one(struct side *s)
+{
+	struct ibv_send_wr add = request(s, IBV_WR_ATOMIC_FETCH_AND_ADD, 1, ONE(s, 0, 8), 1);
+	add.wr.atomic.compare_add = 1;
+	OK(post_one(s, add));
+}
+
+/* Another QP adds to the same word meanwhile. Each add counts once, and sees a value of its own. */
+static void hold_atomic(int stride)
+{
+	if (split()) {
+		struct side *s = meet(SIDE());
+		for (long steps; (steps = hear()); say(*(long *)s->buffer)) {
+			stop_after(steps);
+			add_one(s);
+			stop_counting();
+			SENT(s, 1);
+		}
+		exit(0);
+	}
+	struct side *s = meet(SIDE()), *local = SIDE(.pd = s->pd), *twin = SIDE(.pd = s->pd);
+	twin->buffer = s->buffer;
+	twin->mr = s->mr;
+	connect_sides(local, twin);
+	say(-1);
+	EQUAL(hear(), 0);
+	bool held = true;
+	long steps;
+	for (steps = 1; held; steps += stride) {
+		note("%ld instructions", steps);
+		long before = *(long *)s->buffer;
+		say(steps);
+		held = stops_or_speaks();
+		add_one(local);
+		SENT(local, 1);
+		if (held)
+			resume_child();
+		EQUAL(hear() + *(long *)local->buffer, 2 * before + 1);
+		EQUAL(*(long *)s->buffer, before + 2);
+	}
+	CHECK(steps > 300);
+}
+
+DIRECT_CASE(an_atomic_is_held)
+{
+	hold_atomic(23);
+}
+
+DIRECT_CASE(an_atomic_is_held_at_every_instruction, .slow = true)
+{
+	hold_atomic(1);
+}
