@@ -221,14 +221,14 @@ impl Library {
         }
     }
 
-    /// The GID that an address names as its source. `context` is open.
-    pub fn source_gid(&self, context: *mut ibv_context, attr: &ibv_ah_attr) -> Result<[u8; 16]> {
+    /// The GID that an address names as its source.
+    pub fn source_gid(&self, context: OpenContext, attr: &ibv_ah_attr) -> Result<[u8; 16]> {
         type QueryGid = unsafe extern "C" fn(*mut ibv_context, u8, c_int, *mut ibv_gid) -> c_int;
         let (index, mut gid) = (attr.grh.sgid_index, ibv_gid::default());
         // SAFETY: a public function, called as documented with a buffer of its type.
         let found = unsafe {
             let query_gid: QueryGid = self.handle.symbol(c"ibv_query_gid")?;
-            query_gid(context, attr.port_num, index.into(), &mut gid) == 0
+            query_gid(context.pointer(), attr.port_num, index.into(), &mut gid) == 0
         };
         require!(found, EHOSTUNREACH, "the port has no GID {index}");
         Ok(gid_bytes(&gid))
@@ -242,7 +242,7 @@ impl Library {
             *mut [u8; 6],
             *mut u16,
         ) -> c_int;
-        let source_gid = self.source_gid(context.pointer(), attr)?;
+        let source_gid = self.source_gid(context, attr)?;
         let (mut attr, mut destination_mac) = (*attr, [0; 6]);
         // SAFETY: a public function, called as documented with buffers of its types.
         let found = unsafe {

@@ -124,9 +124,17 @@ static void rnr_round(struct side *a)
 /* The peer drops everything until it reaches RTR. */
 static void retry_round(struct side *a)
 {
-	/* The kernel enters RTR before it stores the PSN, so the peer must have that one already. */
+	/*
+	 * The kernel enters RTR before it stores the PSN, and meanwhile goes by the last that it had.
+	 * With one far behind it takes no packet then, and so acknowledges none that it will forget.
+	 */
+	struct ibv_qp_attr attr;
 	reset_both(a);
-	connect_sides(a, a->peer);
+	step_to(a->peer, IBV_QPS_INIT, 0);
+	int mask = transition(a->peer, IBV_QPS_RTR, a->qp->qp_num, &attr);
+	attr.rq_psn = (attr.rq_psn - 10000) & 0xffffff;
+	OK(ibv_modify_qp(a->peer->qp, &attr, mask));
+	connect_to(a, a->peer->qp->qp_num);
 	set_state(a->peer, IBV_QPS_RESET);
 	step_to(a->peer, IBV_QPS_INIT, 0);
 	int count = post_burst(a, 0, WRITES);

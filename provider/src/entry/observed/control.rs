@@ -7,7 +7,7 @@ use ferroce_events::{Attributes, Event, Id, Object, Qp, Region, Sizes};
 
 use super::{InContext, batch, id, plain, poll, slot};
 use crate::abi::sys::*;
-use crate::library::gid_bytes;
+use crate::library::{OpenContext, gid_bytes};
 use crate::observe::{self, Known, Queue};
 
 fn known(object: Object, pd: *mut ibv_pd) -> Known {
@@ -163,7 +163,7 @@ unsafe fn attributes(qp: *mut ibv_qp, attr: &ibv_qp_attr, mask: u32) -> Attribut
     let given = |bit: u32, value: u32| (mask & bit != 0).then_some(value);
     let gids = (mask & IBV_QP_AV != 0).then(|| {
         // SAFETY: the QP is alive.
-        let (library, context) = unsafe { (plain(qp).library, qp.context()) };
+        let (library, context) = unsafe { (plain(qp).library, OpenContext::new(qp.context())) };
         let own = library.source_gid(context, &attr.ah_attr).ok()?;
         Some((own.into(), gid_bytes(&attr.ah_attr.grh.dgid).into()))
     });
