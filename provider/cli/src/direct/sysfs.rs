@@ -55,6 +55,7 @@ pub fn files(name: &str) -> Vec<(String, String)> {
             ("sys_image_guid", &guid),
             ("fw_ver", "0.0.0"),
             ("device/modalias", "ferroce:direct"),
+            ("device/net/lo/ifindex", "1"),
         ],
     );
     add(

@@ -296,6 +296,7 @@ impl Card {
     }
 
     pub fn modify_qp(&mut self, qp: &Rc<Qp>, change: &ib_uverbs_modify_qp) -> Result<()> {
+        self.catch_up(qp);
         let to = self.check_change(qp, change)?;
         qp.while_held(self, |card| match to {
             IBV_QPS_ERR => {

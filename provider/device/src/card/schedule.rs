@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::collections::{BTreeSet, VecDeque};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use ferroce_abi::sys::*;
@@ -105,6 +106,26 @@ impl Card {
     pub(super) fn pick_up(&mut self, qp: &Qp) {
         qp.record.send.hand_over();
         self.activate(qp);
+    }
+
+    /// Executes what the poster has put off, before a verb that would overtake it. A card would
+    /// have sent those requests by the time that the verb reached it.
+    pub(super) fn catch_up(&mut self, qp: &Qp) {
+        if qp.state() == IBV_QPS_RTS && qp.has_work() {
+            self.pick_up(qp);
+            self.serve(qp);
+        }
+    }
+
+    /// The same for each QP whose sends complete on this CQ.
+    pub fn catch_up_with_cq(&mut self, cq: &Rc<Cq>) {
+        let scheduled = self.schedule.active.iter().chain(&self.schedule.watched);
+        let qps = scheduled.filter_map(|number| self.qps.get(number));
+        let senders: Vec<_> = qps
+            .filter(|qp| Rc::ptr_eq(&qp.send_cq, cq))
+            .cloned()
+            .collect();
+        senders.iter().for_each(|qp| self.catch_up(qp));
     }
 
     /// Also looks again at the next tick, for a receive that was posted just as the QP failed.

@@ -82,6 +82,7 @@ impl Call<'_> {
             IB_USER_VERBS_CMD_RESIZE_CQ => {
                 let request: ib_uverbs_resize_cq = self.request()?;
                 let cq = self.object::<Cq>(request.cq_handle)?;
+                self.card.catch_up_with_cq(&cq);
                 cq.resize(request.cqe)?;
                 self.respond(&[cq.capacity.get(), 0]);
             }
