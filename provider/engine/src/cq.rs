@@ -58,6 +58,26 @@ pub struct Lane {
     pub producer: Padded<LaneProducer>,
 }
 
+impl Lane {
+    /// If not, this also asks for the first CQE, which is on its producer's core.
+    #[inline]
+    fn is_empty(&self, arena: &Arena) -> bool {
+        let head = self.head.get();
+        let is_empty = self.tail.get() == head;
+        if !is_empty && let Some(ring) = arena.ring::<Cqe>(&self.cqes) {
+            first_lines(ring.at(head), prefetch);
+        }
+        is_empty
+    }
+}
+
+/// Passes a word of each cache line that a CQE and a message of 64 bytes lie in.
+#[inline]
+fn first_lines((cqe, data): (&Cqe, &[U64]), fetch: impl Fn(&U64)) {
+    fetch(&cqe.wr_id);
+    data.get(2).inspect(|second_line| fetch(second_line));
+}
+
 /// The producer's own line. Its copies spare it the lines that the consumer uses.
 #[repr(C)]
 pub struct LaneProducer {
@@ -234,7 +254,7 @@ impl Cq {
         self.places().all(|place| match place.get() {
             0 => true,
             place if place & RETIRED != 0 => false,
-            place => lane_at(arena, place).is_some_and(|lane| lane.tail.get() == lane.head.get()),
+            place => lane_at(arena, place).is_some_and(|lane| lane.is_empty(arena)),
         })
     }
 
@@ -299,13 +319,8 @@ impl Cq {
             while passed < backlog.count && taken < limit {
                 let index = backlog.head.wrapping_add(passed);
                 let (cqe, data) = backlog.ring.at(index);
-                if let Some(second_line) = data.get(2) {
-                    prefetch(second_line);
-                }
                 if passed + 4 < backlog.count {
-                    let (ahead, data) = backlog.ring.at(index.wrapping_add(4));
-                    prefetch(ahead);
-                    data.get(2).inspect(|second_line| prefetch(*second_line));
+                    first_lines(backlog.ring.at(index.wrapping_add(4)), prefetch);
                 }
                 if rival.is_some_and(|rival| precedes(rival, cqe.ticket.get())) {
                     break;
@@ -427,10 +442,7 @@ impl<'a> Producer<'a> {
     pub fn prefetch(&self, ahead: u32) {
         let index = self.tail.wrapping_add(self.staged + ahead);
         if index.wrapping_sub(self.lane.producer.head.get()) < self.ring.capacity() {
-            let (cqe, data) = self.ring.at(index);
-            prefetch_to_write(cqe);
-            data.get(2)
-                .inspect(|second_line| prefetch_to_write(*second_line));
+            first_lines(self.ring.at(index), prefetch_to_write);
         }
     }
 

@@ -4,7 +4,7 @@
 use ferroce_abi::sys::*;
 use ferroce_abi::verbs::WR_ATOMIC_WRITE;
 
-use crate::arena::{Arena, Ring, U64, address_of, prefetch, write_bytes};
+use crate::arena::{Arena, Ring, U32, U64, address_of, prefetch, prefetch_to_write, write_bytes};
 use crate::cq::{self, Full, Producer};
 use crate::key::Span;
 use crate::plan::{Direction, List, NO_REGION, Piece, Plan};
@@ -118,35 +118,35 @@ impl Outcome {
 struct Mark {
     bytes: u32,
     packets: u32,
-    requests: u8,
-    sends: u8,
-    receives: u8,
-    solicited: bool,
+    requests: u32,
+    sends: u32,
+    receives: u32,
+    solicited: u32,
 }
 
 impl Mark {
     #[inline]
-    fn store(self, [sizes, counts]: &[U64; 2]) {
-        sizes.set(u64::from(self.bytes) | u64::from(self.packets) << 32);
-        let small = [
+    fn store(&self, words: &[U32; 6]) {
+        let values = [
+            self.bytes,
+            self.packets,
             self.requests,
             self.sends,
             self.receives,
-            self.solicited.into(),
+            self.solicited,
         ];
-        counts.set(u32::from_le_bytes(small).into());
+        (words.iter().zip(values)).for_each(|(word, value)| word.set(value));
     }
 
-    fn load([sizes, counts]: &[U64; 2]) -> Self {
-        let [requests, sends, receives, solicited, ..] = counts.get().to_le_bytes();
-        let (bytes, packets) = (sizes.get() as u32, (sizes.get() >> 32) as u32);
+    fn load(words: &[U32; 6]) -> Self {
+        let [bytes, packets, requests, sends, receives, solicited] = words.each_ref().map(U32::get);
         Self {
             bytes,
             packets,
             requests,
             sends,
             receives,
-            solicited: solicited != 0,
+            solicited,
         }
     }
 }
@@ -176,6 +176,7 @@ struct Batch<'a, 'j, E> {
 /// The caller ends the turn and releases the send queue afterwards.
 #[inline]
 pub fn execute<E: Executor>(job: &mut Job<'_>, executor: &mut E) -> Outcome {
+    job.receive_lane.prefetch(0);
     let mut batch = Batch {
         plan: Plan {
             direction: Direction::ToResponder,
@@ -315,8 +316,8 @@ impl<'a, E: Executor> Batch<'a, '_, E> {
     #[inline]
     fn add_access(&mut self, request: &Request<'a>, right: u32) -> Result<bool, Stop> {
         let message = &request.message;
-        let made = right == IBV_ACCESS_REMOTE_WRITE
-            && u32::from(self.mark.requests) < self.job.qp.send.copied.get();
+        let made =
+            right == IBV_ACCESS_REMOTE_WRITE && self.mark.requests < self.job.qp.send.copied.get();
         let wanted = if made {
             message.length..message.length
         } else {
@@ -429,10 +430,7 @@ impl<'a, E: Executor> Batch<'a, '_, E> {
         let wanted = self.share(length)?;
         if let (Some((header, _)), Some(place)) = (
             &header,
-            self.job
-                .scratch
-                .headers
-                .get(usize::from(self.mark.requests)),
+            self.job.scratch.headers.get(self.mark.requests as usize),
         ) {
             write_bytes(place, 0, header);
             self.plan.local.push(Piece {
@@ -472,7 +470,7 @@ impl<'a, E: Executor> Batch<'a, '_, E> {
     #[inline]
     fn count_receive(&mut self, solicited: bool) {
         self.mark.receives += 1;
-        self.mark.solicited |= solicited;
+        self.mark.solicited += u32::from(solicited);
     }
 
     /// The receive that the next message would use, with room for its CQE.
@@ -482,7 +480,7 @@ impl<'a, E: Executor> Batch<'a, '_, E> {
             Some(receives) => receives,
             none => none.insert(Receives::hold(self.job)?),
         };
-        let (first, used) = (receives.held.index(), u32::from(self.mark.receives));
+        let (first, used) = (receives.held.index(), self.mark.receives);
         if used >= receives.posted {
             let producer = receives.queue.producer.get();
             receives.posted = ReceiveQueue::distance(first, producer).min(receives.ring.capacity());
@@ -520,7 +518,7 @@ impl<'a, E: Executor> Batch<'a, '_, E> {
             .scratch
             .marks
             .iter()
-            .take(self.mark.requests.into());
+            .take(self.mark.requests as usize);
         let whole = marks
             .map(Mark::load)
             .take_while(|mark| mark.bytes <= copied)
@@ -549,7 +547,7 @@ impl<'a, E: Executor> Batch<'a, '_, E> {
         job.receive_lane.take_tickets();
         job.seat.record(Commit {
             context: job.responder_context,
-            receives: self.mark.receives.into(),
+            receives: self.mark.receives,
             tail: job.receive_lane.tail,
             queue: job.responder.qp.receives.get(),
             consumer: receives.held,
@@ -572,10 +570,10 @@ impl<'a, E: Executor> Batch<'a, '_, E> {
         }
         let (queue, receives) = (&self.job.qp.send, self.receives.take());
         if let Some(receives) = &receives {
+            // The receiver spins on this line. Asked for now, it comes by the time it is needed.
+            prefetch_to_write(&self.job.receive_lane.lane.tail);
             if self.mark.receives != 0 && !self.commit(receives) {
-                queue
-                    .copied
-                    .set(queue.copied.get().max(self.mark.requests.into()));
+                queue.copied.set(queue.copied.get().max(self.mark.requests));
                 self.cut_back(Mark::default());
                 stop = Stop::Busy;
             }
@@ -585,22 +583,22 @@ impl<'a, E: Executor> Batch<'a, '_, E> {
             } else {
                 Consumer::NOBODY
             };
-            receives.release(self.mark.receives.into(), holder);
+            receives.release(self.mark.receives, holder);
         }
 
         // The entries are free before their completions show, since a program may post at once.
         let (job, mark) = (&mut *self.job, self.mark);
         if job.scope != Scope::Replica {
-            queue.consume(mark.requests.into(), mark.packets, self.progress);
+            queue.consume(mark.requests, mark.packets, self.progress);
         }
         if let Some(lane) = &mut job.send_lane {
-            lane.publish(mark.sends.into());
+            lane.publish(mark.sends);
         }
-        job.receive_lane.publish(mark.receives.into());
+        job.receive_lane.publish(mark.receives);
 
         let mut outcome = Outcome {
             stop,
-            requests: mark.requests.into(),
+            requests: mark.requests,
             bytes: self.plan.length,
             cq_events: [None; 2],
             srq_event: None,
@@ -609,7 +607,7 @@ impl<'a, E: Executor> Batch<'a, '_, E> {
             outcome.cq_events[0] = lane.notify(false);
         }
         if let Some(receives) = receives.filter(|_| mark.receives != 0) {
-            outcome.cq_events[1] = job.receive_lane.notify(mark.solicited);
+            outcome.cq_events[1] = job.receive_lane.notify(mark.solicited != 0);
             outcome.srq_event = receives.queue.cross_limit();
             job.receive_lane.prefetch(0);
         }

@@ -125,7 +125,7 @@ pub struct Scratch {
     pub local: Pieces,
     pub remote: Pieces,
     /// How far the turn has come after each request, for a copy that ends early.
-    pub marks: [[U64; 2]; BATCH],
+    pub marks: [[U32; 6]; BATCH],
     /// The routing headers of datagrams.
     pub headers: [[U64; 5]; BATCH],
     /// The words that atomics change.

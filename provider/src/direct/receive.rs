@@ -1,7 +1,7 @@
 //! A receive queue, a QP's own or a shared one.
 
 use ferroce_engine::Record;
-use ferroce_engine::arena::OwnedRing;
+use ferroce_engine::arena::{OwnedRing, prefetch_to_write};
 use ferroce_engine::methods::RING_NOW;
 use ferroce_engine::qp::{self, Qp, Receive, ReceiveQueue};
 use triomphe::Arc;
@@ -12,6 +12,8 @@ use crate::abi::verbs::Sge;
 use crate::driver::ReceiveRing;
 use crate::error::{Errno, Result};
 use crate::kernel::Kernel;
+
+const AHEAD: u32 = 8;
 
 pub struct Receives {
     context: Arc<DirectContext>,
@@ -75,6 +77,10 @@ impl ReceiveRing for Receives {
         receive.num_sge.set(sges.len() as u32);
         qp::write_sges(data, sges);
         self.queue.producer.set(index.wrapping_add(1));
+        // Senders have read that entry's line, and taking it back would hold up a later post.
+        if ReceiveQueue::distance(self.consumer, index) + AHEAD < capacity {
+            prefetch_to_write(self.ring.at(index.wrapping_add(AHEAD)).0);
+        }
         // The device flushes once more a tick after the failure, for a post that this misses.
         if let Some(qp) = self.qp.as_ref().filter(|qp| qp.state.get() == IBV_QPS_ERR) {
             self.context

@@ -14,7 +14,7 @@ const MOST_PATIENCE: u32 = 1 << 14;
 const MOST_SINGLES: u32 = 4;
 
 /// What a QP has seen so far.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct Activity {
     /// Of its two CQs.
     pub polls: u32,
@@ -31,7 +31,9 @@ pub struct Stream {
     singles: u32,
     /// The last batch had one post.
     single: bool,
-    before: Activity,
+    /// As they were at the last post.
+    polls: u32,
+    picked_up: u32,
 }
 
 pub fn now() -> u64 {
@@ -46,7 +48,8 @@ impl Stream {
             patience: FIRST_PATIENCE,
             singles: 0,
             single: false,
-            before: Activity::default(),
+            polls: 0,
+            picked_up: 0,
         }
     }
 
@@ -63,13 +66,13 @@ impl Stream {
 
     #[inline]
     fn judge(&mut self, activity: Activity, now: impl FnOnce() -> u64) {
-        let before = std::mem::replace(&mut self.before, activity);
-        let polled = activity.polls != before.polls;
+        let polled = std::mem::replace(&mut self.polls, activity.polls) != activity.polls;
+        let picked_up = std::mem::replace(&mut self.picked_up, activity.picked_up);
         let paused = || now().saturating_sub(activity.last_run) > LONGEST_GAP;
         if self.running {
             self.singles = if self.single { self.singles + 1 } else { 0 };
             // The program stopped posting and did not poll in time, so its last requests were late.
-            let late = activity.picked_up != before.picked_up;
+            let late = activity.picked_up != picked_up;
             self.patience = match late {
                 true => (self.patience * 4).min(MOST_PATIENCE),
                 false => (self.patience - 1).max(FIRST_PATIENCE),
@@ -101,7 +104,14 @@ mod tests {
         mut between: impl FnMut(&mut Activity),
     ) -> Vec<bool> {
         let one = |_| {
-            let mut activity = stream.before;
+            let Stream {
+                polls, picked_up, ..
+            } = *stream;
+            let mut activity = Activity {
+                polls,
+                picked_up,
+                last_run: 0,
+            };
             between(&mut activity);
             stream.judge(activity, || activity.last_run + gap);
             let running = stream.running;
