@@ -137,9 +137,11 @@ static void retry_round(struct side *a)
 	connect_to(a, a->peer->qp->qp_num);
 	set_state(a->peer, IBV_QPS_RESET);
 	step_to(a->peer, IBV_QPS_INIT, 0);
-	int count = post_burst(a, 0, WRITES);
-	usleep(draw(&seed, 8000));
-	count = post_burst(a, count, WRITES);
+	/* Linux 7.2 also pauses the responder then, and both ends stop if 65 packets wait for it. */
+	struct burst single_packets = BURST(200, 0, IBV_WR_RDMA_WRITE);
+	int count = post_burst(a, 0, single_packets);
+	usleep(draw(&seed, 40000));
+	count = post_burst(a, count, single_packets);
 	step_to(a->peer, IBV_QPS_RTR, a->qp->qp_num);
 	await_all(a->send_cq, post_burst(a, count, WRITES));
 }
@@ -217,7 +219,7 @@ STRESS(fenced, 150, UNTIMED(), .on = BOTH)
 STRESS(reading, 150, UNTIMED(.rd_atomic = 1), .on = BOTH)
 STRESS(bulky, 15, UNTIMED(), .on = BOTH)
 STRESS(rnr, 50, UNTIMED(), .on = RXE)
-STRESS(retry, 20, (struct shape){ .timeout = 10 }, .on = RXE)
+STRESS(retry, 20, (struct shape){ .timeout = 13 }, .on = RXE)
 STRESS(drained, 50, UNTIMED(), .on = RXE, .stock_fails = RXE)
 STRESS(error, 50, UNTIMED(), .on = RXE, .vary = EX)
 STRESS(reset, 50, UNTIMED(), .on = RXE)
