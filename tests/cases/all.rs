@@ -2,8 +2,8 @@
 
 use ferroce_tests::{Case, Guests};
 use libtest_mimic::{Arguments, Trial};
+use std::cell::RefCell;
 use std::process::ExitCode;
-use std::sync::{Arc, Mutex, PoisonError};
 
 mod addresses;
 mod check;
@@ -20,6 +20,11 @@ mod sandbox;
 mod setup;
 mod two_hosts;
 mod verbs;
+
+thread_local! {
+    /// Cases hand their guests on, and a guest lives only as long as the thread that booted it.
+    static GUESTS: RefCell<Guests> = RefCell::default();
+}
 
 fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
@@ -42,19 +47,18 @@ fn cases() -> Vec<Case> {
 
 fn main() -> ExitCode {
     let mut arguments = Arguments::from_args();
-    // Cases hand their guests on, and a guest lives only as long as the thread that booted it.
-    arguments.test_threads = Some(1);
+    // Guests often wait, so two are quicker than one even on two cores.
+    arguments.test_threads.get_or_insert(2);
     let named = arguments.filter.is_some();
     let everything = arguments.include_ignored || arguments.ignored || named;
 
-    let guests = Arc::new(Mutex::new(Guests::default()));
     let mut runs = Case::plan(&cases());
     runs.retain(|run| run.quick || everything);
     let trials = runs.into_iter().map(|run| {
-        let (guests, ignored) = (guests.clone(), !run.quick && arguments.ignored);
+        let ignored = !run.quick && arguments.ignored;
         let trial = Trial::test(run.name.clone(), move || {
-            let mut guests = guests.lock().unwrap_or_else(PoisonError::into_inner);
-            run.execute(&mut guests)
+            GUESTS
+                .with_borrow_mut(|guests| run.execute(guests))
                 .map_err(|error| format!("{error:#}").into())
         });
         trial.with_ignored_flag(ignored)
