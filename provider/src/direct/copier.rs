@@ -26,10 +26,7 @@ pub struct Copier<'a> {
 }
 
 impl Executor for Copier<'_> {
-    #[inline]
-    fn sends_inline(&self, _: &Span<'_>) -> bool {
-        true
-    }
+    const SENDS_INLINE: bool = true;
 
     #[inline]
     fn reaches(&mut self, end: End, span: &Span<'_>) -> bool {

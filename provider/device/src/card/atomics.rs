@@ -1,14 +1,65 @@
-//! The lock under which a context's memory takes atomics, from programs or from the device.
+//! The device's own atomics, and the lock that it shares with programs that make theirs.
 
 use std::rc::Rc;
 
-use ferroce_abi::sys::{IBV_ACCESS_MW_BIND, IBV_ACCESS_REMOTE_ATOMIC};
+use ferroce_abi::sys::{IBV_ACCESS_MW_BIND, IBV_ACCESS_REMOTE_ATOMIC, IBV_WC_SUCCESS};
+use ferroce_engine::execute::End;
+use ferroce_engine::plan::Piece;
+use ferroce_engine::requester::Request;
 use ferroce_engine::sync::Consumer;
 
-use super::{Card, Context, Region};
+use super::copy::Fault;
+use super::requester::Next;
+use super::{Card, Context, Qp, Region};
 
 impl Card {
-    pub(super) fn lock_atomics(&self, context: &Context) {
+    pub(super) fn atomic(&mut self, qp: &Qp, request: &Request<'_>, responder: &Qp) -> Next {
+        let span = match responder.responder_half().atomic_target(&request.message) {
+            Ok(span) => span,
+            Err(nak) => {
+                let status = self.refuse(responder, nak);
+                return self.conclude(qp, request, status);
+            }
+        };
+        if self.copier(qp, responder).is_awaited(&span) {
+            return self
+                .place_earlier(qp, &responder.recv_cq)
+                .unwrap_or(Next::Step);
+        }
+        let mut result = Vec::new();
+        let _ = request.buffer(true, |piece, _, start| {
+            result.extend(piece.within(start, &(0..8)))
+        });
+        self.lock_atomics(&responder.context);
+        let (mut copier, target) = (self.copier(qp, responder), || {
+            std::iter::once(Piece::from(span))
+        });
+        if copier.read(End::Responder, target(), 8) == 8 {
+            let old = copier
+                .bounce
+                .first_chunk()
+                .map_or(0, |&bytes| u64::from_ne_bytes(bytes));
+            let new = request.atomic_result(old);
+            copier.bounce[..8].copy_from_slice(&new.to_ne_bytes());
+            if new == old || copier.write(End::Responder, target(), 8, &[]) == 8 {
+                copier.bounce[..8].copy_from_slice(&old.to_ne_bytes());
+                // The operation is made, so only its result may be tried again.
+                while copier.write(End::Requester, result.iter().copied(), 8, &[]) < 8
+                    && copier
+                        .fault
+                        .take_if(|fault| *fault == Fault::Moved)
+                        .is_some()
+                {}
+            }
+        }
+        responder.context.unlock_atomics();
+        match copier.fault {
+            None => self.conclude(qp, request, IBV_WC_SUCCESS),
+            fault => self.after_fault(qp, request, responder, fault),
+        }
+    }
+
+    fn lock_atomics(&self, context: &Context) {
         self.seize(&context.arena().seats().atomics);
     }
 
@@ -52,7 +103,7 @@ impl Card {
 }
 
 impl Context {
-    pub(super) fn unlock_atomics(&self) {
+    fn unlock_atomics(&self) {
         if !self.shares_atomics.get() {
             let lock = &self.arena().seats().atomics;
             lock.replace(lock.get(), Consumer::new(0, Consumer::NOBODY, 0));

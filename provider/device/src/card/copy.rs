@@ -221,9 +221,7 @@ impl Copier<'_> {
 }
 
 impl Executor for Copier<'_> {
-    fn sends_inline(&self, _: &Span<'_>) -> bool {
-        false
-    }
+    const SENDS_INLINE: bool = false;
 
     fn reaches(&mut self, end: End, span: &Span<'_>) -> bool {
         end == End::Requester || !self.is_awaited(span)

@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 use ferroce_abi::sys::*;
 use ferroce_abi::verbs::WR_FLUSH;
 use ferroce_engine::execute::{self, End, Job, Outcome, Scope, Stop};
-use ferroce_engine::plan::Piece;
 use ferroce_engine::qp::Path;
 use ferroce_engine::requester::Request;
 use ferroce_engine::responder::{Nak, Responder};
@@ -96,7 +95,7 @@ impl Qp {
         (next > now).then_some(Next::Retry(next))
     }
 
-    fn responder_half(&self) -> Responder<'_> {
+    pub(super) fn responder_half(&self) -> Responder<'_> {
         Responder {
             arena: self.context.arena(),
             qp: &self.record,
@@ -165,7 +164,7 @@ impl Card {
     }
 
     /// Completes the oldest request, and fails the QP if that is with an error.
-    fn conclude(&mut self, qp: &Qp, request: &Request<'_>, status: u32) -> Next {
+    pub(super) fn conclude(&mut self, qp: &Qp, request: &Request<'_>, status: u32) -> Next {
         // The state first: a program that has polled the error may post at once.
         if status != IBV_WC_SUCCESS {
             qp.record.state.set(IBV_QPS_ERR);
@@ -201,7 +200,7 @@ impl Card {
     }
 
     /// Does to the responder what its refusal implies, and returns the requester's status.
-    fn refuse(&mut self, responder: &Qp, nak: Nak) -> u32 {
+    pub(super) fn refuse(&mut self, responder: &Qp, nak: Nak) -> u32 {
         let reliable = responder.qp_type == IBV_QPT_RC;
         let (status, event) = match nak {
             Nak::Receive(IBV_WC_LOC_LEN_ERR) => (IBV_WC_REM_INV_REQ_ERR, None),
@@ -226,7 +225,7 @@ impl Card {
         self.refuse(responder, Nak::Access)
     }
 
-    fn copier<'a>(&'a mut self, qp: &'a Qp, responder: &'a Qp) -> Copier<'a> {
+    pub(super) fn copier<'a>(&'a mut self, qp: &'a Qp, responder: &'a Qp) -> Copier<'a> {
         let (cq, mut awaited) = (&responder.recv_cq, Vec::new());
         if let Some(lane) = cq.existing_lane(qp.holder(), Queue::Receive) {
             let range = |address: u64, length: u32| address..address.saturating_add(length.into());
@@ -290,7 +289,7 @@ impl Card {
     }
 
     /// Puts the requester's earlier messages into their buffers, before a request for the same bytes.
-    fn place_earlier(&self, qp: &Qp, cq: &Cq) -> Option<Next> {
+    pub(super) fn place_earlier(&self, qp: &Qp, cq: &Cq) -> Option<Next> {
         let lane = cq
             .existing_lane(qp.holder(), Queue::Receive)
             .filter(|lane| cq.waiting_messages(lane).next().is_some())?;
@@ -383,7 +382,7 @@ impl Card {
         self.conclude(qp, &request, status)
     }
 
-    fn after_fault(
+    pub(super) fn after_fault(
         &mut self,
         qp: &Qp,
         request: &Request<'_>,
@@ -482,51 +481,5 @@ impl Card {
             None => self.refuse(responder, Nak::Access),
         };
         self.conclude(qp, request, status)
-    }
-
-    fn atomic(&mut self, qp: &Qp, request: &Request<'_>, responder: &Qp) -> Next {
-        let span = match responder.responder_half().atomic_target(&request.message) {
-            Ok(span) => span,
-            Err(nak) => {
-                let status = self.refuse(responder, nak);
-                return self.conclude(qp, request, status);
-            }
-        };
-        if self.copier(qp, responder).is_awaited(&span) {
-            return self
-                .place_earlier(qp, &responder.recv_cq)
-                .unwrap_or(Next::Step);
-        }
-        let mut result = Vec::new();
-        let _ = request.buffer(true, |piece, _, start| {
-            result.extend(piece.within(start, &(0..8)))
-        });
-        self.lock_atomics(&responder.context);
-        let (mut copier, target) = (self.copier(qp, responder), || {
-            std::iter::once(Piece::from(span))
-        });
-        if copier.read(End::Responder, target(), 8) == 8 {
-            let old = copier
-                .bounce
-                .first_chunk()
-                .map_or(0, |&bytes| u64::from_ne_bytes(bytes));
-            let new = request.atomic_result(old);
-            copier.bounce[..8].copy_from_slice(&new.to_ne_bytes());
-            if new == old || copier.write(End::Responder, target(), 8, &[]) == 8 {
-                copier.bounce[..8].copy_from_slice(&old.to_ne_bytes());
-                // The operation is made, so only its result may be tried again.
-                while copier.write(End::Requester, result.iter().copied(), 8, &[]) < 8
-                    && copier
-                        .fault
-                        .take_if(|fault| *fault == Fault::Moved)
-                        .is_some()
-                {}
-            }
-        }
-        responder.context.unlock_atomics();
-        match copier.fault {
-            None => self.conclude(qp, request, IBV_WC_SUCCESS),
-            fault => self.after_fault(qp, request, responder, fault),
-        }
     }
 }
