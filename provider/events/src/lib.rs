@@ -1,6 +1,7 @@
 //! What a program did, as typed events. The provider makes them; `FERROCE_LOG=trace` prints them,
 //! and the command reads them from a [`ring`] for `--trace` and `ferroce check`.
 
+mod encoding;
 pub mod hooks;
 mod request;
 pub mod ring;
@@ -12,6 +13,7 @@ use std::path::PathBuf;
 
 use ferroce_abi::names;
 use serde::{Deserialize, Serialize};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub use request::{Buffer, Completed, Outstanding, Request, retire};
 
@@ -26,10 +28,12 @@ pub type Id = u64;
 pub type Site = u32;
 
 /// When, and by whom.
-#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[repr(C)]
+#[derive(
+    Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize, FromBytes, Immutable, IntoBytes,
+)]
 pub struct Stamp {
     /// Nanoseconds on `CLOCK_MONOTONIC`.
-    #[serde(with = "postcard::fixint::le")]
     pub time: u64,
     pub thread: u32,
     pub site: Site,
@@ -37,15 +41,11 @@ pub struct Stamp {
 
 #[derive(Debug, Deserialize, PartialEq, Serialize)]
 pub enum Event {
-    /// Told before the device has the request, since another thread may see it complete at once.
-    Posting(Request),
-    /// Ends this thread's post. Its last `refused` requests were not taken.
-    Posted {
-        #[serde(with = "postcard::fixint::le")]
+    /// The post of this thread did not take its last `count` requests.
+    Refused {
         queue: Id,
-        refused: u32,
+        count: u32,
     },
-    Completed(Completed),
 
     /// The first event of each process.
     Started {
@@ -147,6 +147,14 @@ pub enum Event {
         id: Id,
         other: Stamp,
     },
+
+    // These two come last, since serde numbers the others wrongly after one that it skips.
+    /// Told before the device has the request, since another thread may see it complete at once.
+    /// The requests of one call share a time.
+    #[serde(skip)]
+    Posting(Request),
+    #[serde(skip)]
+    Completed(Completed),
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]

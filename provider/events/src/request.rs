@@ -5,27 +5,23 @@ use std::fmt;
 
 use ferroce_abi::names;
 use ferroce_abi::sys::*;
-use postcard::fixint::le;
-use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::Id;
 
-#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, FromBytes, Immutable, IntoBytes, PartialEq)]
 pub struct Buffer {
-    #[serde(with = "le")]
     pub addr: u64,
     pub length: u32,
-    #[serde(with = "le")]
     pub key: u32,
 }
 
-#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Request {
     /// A QP or an SRQ.
-    #[serde(with = "le")]
     pub queue: Id,
-    #[serde(with = "le")]
     pub wr_id: u64,
     /// None for a receive.
     pub opcode: Option<u32>,
@@ -71,13 +67,10 @@ impl fmt::Display for Request {
     }
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Completed {
-    #[serde(with = "le")]
     pub cq: Id,
-    #[serde(with = "le")]
     pub qp: Id,
-    #[serde(with = "le")]
     pub wr_id: u64,
     pub status: u32,
     /// This and the length mean nothing after an error.
@@ -102,6 +95,10 @@ pub fn retire<T: Outstanding>(
 ) -> bool {
     let failed = completed.status != IBV_WC_SUCCESS;
     let is_it = |it: &T| it.wr_id() == completed.wr_id && (it.signalled() || failed);
+    if let Some(first) = queue.pop_front_if(|it| is_it(it)) {
+        retired(first, true);
+        return true;
+    }
     let Some(position) = queue.iter().position(is_it) else {
         return false;
     };

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use memmap2::MmapRaw;
 
-use crate::{Event, Stamp};
+use crate::{Event, Stamp, encoding};
 
 /// The extension of a ring that is ready to be read.
 pub const READY: &str = "ring";
@@ -44,12 +44,14 @@ impl Ring {
             .ok_or(io::ErrorKind::InvalidData.into())
     }
 
+    #[inline]
     fn header(&self) -> &Header {
         // SAFETY: the mapping is aligned and long enough, and any bytes are valid atomics.
         unsafe { &*self.0.as_ptr().cast() }
     }
 
     /// The two pieces that hold `length` bytes from `position` on.
+    #[inline]
     fn pieces(&self, position: u64, length: usize) -> [(*mut u8, usize); 2] {
         let data = self.0.as_mut_ptr().wrapping_add(size_of::<Header>());
         let (offset, length) = (position as usize % CAPACITY, length.min(CAPACITY));
@@ -102,9 +104,10 @@ impl Writer {
         mut wait: impl FnMut(u32) -> bool,
     ) -> bool {
         let header = self.ring.header();
-        let Ok(bytes) = postcard::to_slice(&(stamp, event), &mut self.encoded) else {
+        let Some(length) = encoding::encode(stamp, event, &mut self.encoded) else {
             return true;
         };
+        let bytes = &self.encoded[..length];
         let end = self.produced + bytes.len() as u64;
         while end > self.limit {
             // Acquire: the reader has copied these bytes before we overwrite them.
@@ -171,19 +174,18 @@ impl Reader {
     }
 
     /// The time of the next event that has been fetched.
+    #[inline]
     pub fn next_time(&self) -> Option<u64> {
-        Some(u64::from_le_bytes(
-            *self.bytes[self.decoded..].first_chunk()?,
-        ))
+        encoding::time(&self.bytes[self.decoded..])
     }
 
-    /// Fails only if the program has written over the ring.
-    pub fn take(&mut self) -> io::Result<(Stamp, Event)> {
-        let taken = postcard::take_from_bytes(&self.bytes[self.decoded..]);
-        let rest = taken.as_ref().map_or(0, |(_, rest)| rest.len());
-        let record = taken.map(|(record, _)| record);
-        self.decoded = self.bytes.len() - rest;
-        record.or(Err(io::ErrorKind::InvalidData.into()))
+    /// None only if the program has written over the ring.
+    #[inline]
+    pub fn take(&mut self) -> Option<(Stamp, Event)> {
+        let mut rest = &self.bytes[self.decoded..];
+        let taken = encoding::decode(&mut rest);
+        self.decoded = self.bytes.len() - if taken.is_some() { rest.len() } else { 0 };
+        taken
     }
 
     /// Whether nothing more will be written.
@@ -240,7 +242,7 @@ mod tests {
         drop(writer);
         assert!(reader.writer_has_gone());
         read(&mut reader);
-        assert_eq!((next, waits), (COUNT, 4));
+        assert!(next == COUNT && waits > 1, "{next} events, {waits} waits");
     }
 
     #[test]

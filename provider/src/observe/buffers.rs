@@ -33,6 +33,8 @@ struct Memory {
     freed: RangeSet<u64>,
     /// Counts the times that memory was given up.
     losses: u64,
+    /// The piece that was last found readable, until the next loss. Programs reuse their buffers.
+    readable: Range<u64>,
 }
 
 #[derive(Default)]
@@ -67,6 +69,18 @@ impl Memory {
         let around = self.registered.get(&piece.start);
         around.is_some_and(|around| piece.end <= around.end)
             && (self.freed.is_empty() || !self.freed.overlaps(piece))
+    }
+
+    fn lose(&mut self) {
+        self.losses += 1;
+        self.readable = 0..0;
+    }
+
+    fn can_watch(&mut self, piece: &Range<u64>) -> bool {
+        if *piece != self.readable && self.can_read(piece) {
+            self.readable = piece.clone();
+        }
+        *piece == self.readable
     }
 
     fn verify(&self, qp: Id, send: &mut Send, changed: &mut impl FnMut(Event)) {
@@ -124,7 +138,7 @@ impl Buffers {
         match change {
             _ if !matters => {}
             MemoryChange::Freed => {
-                memory.losses += 1;
+                memory.lose();
                 memory.freed.insert(range);
             }
             MemoryChange::Allocated => memory.freed.remove(range),
@@ -137,18 +151,19 @@ impl Buffers {
     }
 
     pub fn stop_reading(&mut self, range: Range<u64>) {
-        self.memory.losses += 1;
+        self.memory.lose();
         self.memory.registered.remove(range);
     }
 
     pub fn watch(&mut self, context: Id, capacity: u32, request: &Request, posted: Stamp) {
         let mut pieces = Pieces::new();
-        if !request.fills_buffers() {
-            pieces.extend(request.buffers.iter().filter_map(|buffer| {
-                let region = self.regions.get(&(context, buffer.key))?;
-                let piece = region.locate(buffer.addr, buffer.length.into());
-                piece.filter(|piece| self.memory.can_read(piece))
-            }));
+        for buffer in request.buffers.iter().filter(|_| !request.fills_buffers()) {
+            if let Some(region) = self.regions.get(&(context, buffer.key))
+                && let Some(piece) = region.locate(buffer.addr, buffer.length.into())
+                && self.memory.can_watch(&piece)
+            {
+                pieces.push(piece);
+            }
         }
         let sends = self.sends.entry(request.queue).or_default();
         if !std::mem::replace(&mut sends.is_listed, true) {

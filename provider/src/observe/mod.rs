@@ -180,6 +180,7 @@ pub fn unacknowledged(id: Id, count: u32) {
 }
 
 impl Recorder {
+    #[inline]
     pub fn tell(&mut self, event: &Event) {
         if log::enabled(Level::Trace) {
             self.log(event);
@@ -188,6 +189,7 @@ impl Recorder {
     }
 
     /// What fails has a line of its own already, with the cause.
+    #[cold]
     fn log(&self, event: &Event) {
         let name = |id| self.known(id).map(|it| it.object.to_string());
         let line = match event {
@@ -306,11 +308,11 @@ impl Recorder {
         self.tell(&Event::Posting(request));
     }
 
-    pub fn posted(&mut self, queue: Id, refused: u32, were_sends: bool) {
-        if were_sends && refused != 0 {
-            self.buffers.withdraw(queue, self.stamp.thread, refused);
+    pub fn refused(&mut self, queue: Id, count: u32, were_sends: bool) {
+        if were_sends {
+            self.buffers.withdraw(queue, self.stamp.thread, count);
         }
-        self.tell(&Event::Posted { queue, refused });
+        self.tell(&Event::Refused { queue, count });
     }
 
     pub fn completed(&mut self, completed: Completed) {

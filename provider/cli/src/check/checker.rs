@@ -17,6 +17,8 @@ use ferroce_abi::sys::{IBV_WC_REM_ACCESS_ERR, IBV_WC_WR_FLUSH_ERR};
 use ferroce_events::{Event, Request};
 
 const BETWEEN_TICKS: u64 = 250_000_000;
+/// A post that has not refused a request after this long has taken it.
+const LONGEST_POST: u64 = 1_000_000_000;
 
 pub struct Checker {
     pub report: Report,
@@ -29,18 +31,17 @@ pub struct Checker {
     next_tick: u64,
 }
 
-/// What is wrong with a request whose post has not returned. If the post refuses it, the program
+/// What is wrong with a request whose post may not have returned. If the post refuses it, the program
 /// has been told.
 struct Held {
     finding: Finding,
-    process: usize,
-    thread: u32,
+    at: Moment,
     later_requests: u32,
 }
 
 impl Held {
     fn is_from(&self, at: Moment) -> bool {
-        (self.process, self.thread) == (at.process, at.stamp.thread)
+        (self.at.process, self.at.stamp.thread) == (at.process, at.stamp.thread)
     }
 }
 
@@ -58,6 +59,12 @@ impl Checker {
         }
     }
 
+    fn release(&mut self, job: &Job, is_taken: impl Fn(&Held) -> bool) {
+        for held in self.held.extract_if(.., |held| is_taken(held)) {
+            self.report.add(job, held.finding);
+        }
+    }
+
     fn posting(&mut self, job: &Job, at: Moment, request: &Request) -> Option<()> {
         let earlier = self.held.iter_mut().filter(|held| held.is_from(at));
         earlier.for_each(|held| held.later_requests += 1);
@@ -65,8 +72,7 @@ impl Checker {
             if let Some(finding) = finding {
                 self.held.push(Held {
                     finding,
-                    process: at.process,
-                    thread: at.stamp.thread,
+                    at,
                     later_requests: 0,
                 });
             }
@@ -99,15 +105,18 @@ impl Checker {
 
 impl Observer for Checker {
     fn event(&mut self, job: &Job, at: Moment, event: &Event) {
+        if !self.held.is_empty() {
+            match *event {
+                Event::Refused { count, .. } => {
+                    (self.held).retain(|held| !held.is_from(at) || held.later_requests >= count);
+                }
+                // Not in this thread's order.
+                Event::Stack { .. } => {}
+                _ => self.release(job, |held| held.is_from(at) && held.at != at),
+            }
+        }
         match *event {
             Event::Posting(ref request) => _ = self.posting(job, at, request),
-            Event::Posted { refused, .. } => {
-                for held in self.held.extract_if(.., |held| held.is_from(at)) {
-                    if held.later_requests >= refused {
-                        self.report.add(job, held.finding);
-                    }
-                }
-            }
             Event::Completed(ref completed) => {
                 self.memory.completed(at, completed);
                 self.connections.completed(at, completed);
@@ -145,6 +154,7 @@ impl Observer for Checker {
     fn tick(&mut self, job: &Job, now: u64) {
         if now >= self.next_tick {
             self.next_tick = now + BETWEEN_TICKS;
+            self.release(job, |held| now > held.at.time() + LONGEST_POST);
             for finding in self.waits.check(job, now, &self.connections) {
                 self.report.add(job, finding);
             }
@@ -152,9 +162,7 @@ impl Observer for Checker {
     }
 
     fn ended(&mut self, job: &Job, process: usize) {
-        for held in self.held.extract_if(.., |held| held.process == process) {
-            self.report.add(job, held.finding);
-        }
+        self.release(job, |held| held.at.process == process);
         // Polling a message into memory that is gone may be what has ended it.
         for qp in self.connections.with_unpolled_messages(process) {
             let finding = self.memory.check_next_receive(job, qp, &self.connections);

@@ -114,8 +114,8 @@ impl Feed {
             let process = source.process;
             while source.ring.next_time().is_some_and(|next| next <= bound) {
                 match source.ring.take() {
-                    Ok((stamp, event)) => sink(Moment { process, stamp }, Item::Event(event)),
-                    Err(_) => source.is_damaged = true,
+                    Some((stamp, event)) => sink(Moment { process, stamp }, Item::Event(event)),
+                    None => source.is_damaged = true,
                 }
             }
         }

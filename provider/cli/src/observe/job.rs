@@ -218,8 +218,8 @@ impl Job {
         let process = self.process(at.process);
         match event {
             Event::Posting(request) => _ = process.post(Posted { request, at }, retired),
-            Event::Posted { queue, refused } => {
-                retired.extend((0..refused).map_while(|_| process.refuse(queue, at.stamp.thread)));
+            Event::Refused { queue, count } => {
+                retired.extend((0..count).map_while(|_| process.refuse(queue, at.stamp.thread)));
             }
             Event::Completed(completed) => _ = process.complete(completed, retired),
             Event::Started { pid, name } => (process.pid, process.name) = (pid, name),

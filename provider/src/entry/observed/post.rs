@@ -142,9 +142,9 @@ unsafe fn post<W: Linked>(
             // SAFETY: the program gives this place for it.
             unsafe { bad_wr.write(refused) };
         }
-        let refused = from(refused).count() as u32;
-        if told.flatten().is_some() {
-            observe::amend(|recorder| recorder.posted(queue, refused, W::IS_SEND));
+        if errno != 0 && told.flatten().is_some() {
+            let count = from(refused).count() as u32;
+            observe::amend(|recorder| recorder.refused(queue, count, W::IS_SEND));
         }
         errno
     })
@@ -187,8 +187,8 @@ pub fn post_all(
         Some(requests.map(tell).count() as u32)
     });
     let errno = verb();
-    if let Some(count) = count.flatten() {
-        observe::amend(|recorder| recorder.posted(queue, if errno == 0 { 0 } else { count }, true));
+    if let Some(count) = count.flatten().filter(|_| errno != 0) {
+        observe::amend(|recorder| recorder.refused(queue, count, true));
     }
     errno
 }
