@@ -181,7 +181,7 @@ diff <(signals ferroce check --) <(signals env)
 
 /// A program must outlive a check that is killed, and not wait for it.
 const KILLED: &str = r#"
-pair="ibv_rc_pingpong -g $GID -p $PORT -n 100000 -s 8"
+pair="ibv_rc_pingpong -g $GID -p $PORT -n 10000 -s 8 -e"
 ferroce check -- bash -c "$(declare -f); kill -KILL \$PPID; serve_and_connect '$pair' '$pair $PEER' && touch finished" &
 await test -e finished
 "#;
@@ -242,10 +242,21 @@ fn traced(run: Runner) -> Result<()> {
 }
 
 const LIMITED: &str = r#"
-pair="ibv_rc_pingpong -g $GID -p $PORT -n 5000 -s 8"
+pair="ibv_rc_pingpong -g $GID -p $PORT -n 2000 -s 8 -e"
 ferroce check --trace trace.json --trace-limit 1 -- bash -c "$(declare -f); serve_and_connect '$pair' '$pair $PEER'" >&2 2>said
 grep 'the trace reached its limit of 1 MiB' said >&2
 cat trace.json
+"#;
+
+/// The example of docs/check.md, as it is built there and with AddressSanitizer.
+const WORDS: &str = r#"
+sed 's/buffer = buffers\[0]/buffer = buffers[i]/' words.c >fixed.c
+for options in -O0 '-O2 -fsanitize=address'; do
+    for name in words fixed; do cc -g $options $name.c -o $name -lrdmacm -libverbs; done
+    ASAN_OPTIONS=detect_leaks=0 ferroce check -- ./words 2>said && fail "it passed"
+    grep -q '^  seen at words.c:22 in send_words' said && grep -q '^  posted at words.c:19 ' said || fail "$(<said)"
+    [[ $(ASAN_OPTIONS=detect_leaks=0 ferroce check -- ./fixed 2>&1) == $'one\ntwo\nthree' ]]
+done
 "#;
 
 const LOGGED: &str = r#"
@@ -286,6 +297,12 @@ pub fn cases() -> Vec<Case> {
     });
     let mut cases = vec![
         limited,
+        Case::direct("check::words", |direct| {
+            let source = fs::read_to_string(host::repo().join("docs/check/words.c"))?;
+            direct
+                .run(&format!("cat >words.c <<'END'\n{source}END\n{WORDS}"))
+                .map(drop)
+        }),
         Case::direct_script("check::command", COMMAND),
         Case::direct_script("check::killed", KILLED),
     ];

@@ -55,6 +55,9 @@ pub fn cases() -> Vec<Case> {
     }));
     let cause = on_one_guest("stale_registrations", "stale_registrations".into());
     cases.push(cause);
+    let checked = "open_mpi_checked";
+    cases.push(on_one_guest(checked, checked.into()));
+    cases.push(on_the_direct_device(checked, checked.into(), "true"));
     cases.extend(direct_cases());
     cases
 }

@@ -15,6 +15,7 @@ pub fn cases() -> Vec<Case> {
         "aborted_boot",
         "direct_device",
         "both_types",
+        "traced",
     ];
     let slow = slow.map(|name| case(name).slow());
     let quick = ["ci_job", "packages_that_depend_on_each_other"].map(case);

@@ -4,6 +4,7 @@
 tests/need "qemu-system-$(uname -m | sed 's/x86_64/x86/; s/aarch64/arm/')" python3 python3-pip kmod file iproute2 librdmacm-dev
 as_root=$PWD/tests/as-root
 hello=$PWD/tests/setup/hello.c
+words=$PWD/docs/check/words.c
 ferroce=$BUILD/release/ferroce
 export TMPDIR=$WORK/tmp
 mkdir "$TMPDIR" "$WORK/it's, a földer"
@@ -33,6 +34,18 @@ ci_job() {
     said 'served by ferroce-rxe' '^a "b" [$]c it.s$'
     cat <(echo earlier) input | cmp - output
     [[ ! -e ../elsewhere ]]
+    nothing_is_left
+}
+
+# The trace is kept even outside the working folder, and the check works inside the guest.
+traced() {
+    cc -g -o words "$words" -lrdmacm -libverbs
+    # shellcheck disable=SC2016
+    exits 1 "$ferroce" sandbox --trace ../trace.json -- sh -c './words 192.0.2.1 && "$0" check -- ./words 192.0.2.1' "$ferroce"
+    said 'buffer-changed' 'posted at .*words.c:19'
+    python3 -m json.tool ../trace.json >listed
+    same "$(grep -c '"name": "SEND 16 B"' listed)" 6
+    same "$(ls ..)" $'it\'s, a földer\ntmp\ntrace.json'
     nothing_is_left
 }
 

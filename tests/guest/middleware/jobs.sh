@@ -58,6 +58,17 @@ open_mpi_over_ucx() {
     mpi_job openmpi 'messages reallocated one_sided' open_mpi --mca pml ucx --mca osc ucx -x UCX_TLS="$1"
 }
 
+# MPI and its registration cache work under `ferroce check`, which finds nothing in either rank.
+open_mpi_checked() {
+    local way
+    build_job openmpi
+    for way in messages reallocated one_sided; do
+        exits 0 ferroce check --json -- mpirun.openmpi --allow-run-as-root --host "$HOSTS" -n 2 \
+            --mca pml ucx --mca osc ucx -x UCX_TLS=rc ./job.openmpi $way
+        said "rank 0 checked $way" '"findings":\[\],"processes":2'
+    done
+}
+
 # MPICH has shared memory of its own for the ranks of one host.
 mpich_over_ucx() {
     mpi_job mpich 'messages one_sided late_end' \

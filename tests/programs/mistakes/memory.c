@@ -106,10 +106,12 @@ MISTAKE(frees_early, "memory-freed")
 MISTAKE(sends_from_freed_memory, "memory-freed")
 {
 	connect_with_receives();
-	struct ibv_mr *mr = region(&a, MADE(calloc(1, SIZE)), 0);
+	/* glibc hands out a small block again at once. */
+	enum { SMALL = 1000 };
+	struct ibv_mr *mr = MADE(ibv_reg_mr(a.pd, MADE(calloc(1, SMALL)), SMALL, 0));
 	free(mr->addr); /* @freed */
 	if (!wrong)
-		MUST(malloc(SIZE) == mr->addr);
+		MUST(malloc(SMALL) == mr->addr);
 	OK(ibv_post_send(a.qp, SEND(mr, SIGNALLED), &bad_send)); /* @posted */
 	await(a.cq);
 }
