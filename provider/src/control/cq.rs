@@ -106,12 +106,14 @@ impl<D: Driver> Cq<D> {
     }
 
     /// Few programs read the event that says so. A full CQ with an event waiting is as good a sign.
+    #[inline]
     pub fn log_if_overflowed(&self) {
         if self.completions.is_logged_and_full() && kernel::is_readable(self.public.async_fd()) {
             self.saw_overflow();
         }
     }
 
+    #[cold]
     pub fn saw_overflow(&self) {
         if !self.overflow_logged.swap(true, Relaxed) {
             log!(

@@ -55,16 +55,11 @@ impl<D: Driver> CompletionQueue<D> {
 
     /// Returns how many completions it put at the start of `out`.
     pub fn poll(&self, out: &mut [MaybeUninit<Completion>]) -> Result<usize> {
-        let (limit, mut out, mut statuses) = (out.len(), OutputArray::new(out), IBV_WC_SUCCESS);
-        if !self.driver.is_empty() {
-            self.ring.lock_or_parked(|ring| {
-                ring.take(limit, |cqe| {
-                    statuses |= cqe.status;
-                    out.push(cqe);
-                })
-            })?;
-        }
-        let taken = out.filled();
+        let limit = out.len();
+        let (taken, statuses) = match self.driver.is_empty() {
+            true => (&mut [][..], IBV_WC_SUCCESS),
+            false => self.ring.lock_or_parked(|ring| take_into(ring, out))?,
+        };
         if statuses != IBV_WC_SUCCESS {
             taken.iter_mut().for_each(|cqe| self.report_if_failed(cqe));
         }
@@ -139,8 +134,14 @@ impl<D: Driver> CompletionQueue<D> {
     }
 
     /// Whether a further completion would be lost. Only the log asks, so with it off this is false.
+    #[inline]
     pub fn is_logged_and_full(&self) -> bool {
-        self.is_logged && !self.driver.is_empty() && self.with_ring(|ring| ring.is_full())
+        self.is_logged && self.is_full()
+    }
+
+    #[cold]
+    fn is_full(&self) -> bool {
+        !self.driver.is_empty() && self.with_ring(|ring| ring.is_full())
     }
 
     pub fn arm(&self, handle: u32, solicited_only: bool) -> Result<()> {
@@ -169,6 +170,20 @@ impl<D: Driver> CompletionQueue<D> {
     pub fn unreserve_member(&self) {
         self.members.unreserve();
     }
+}
+
+/// Also returns the bits of all the statuses, which are zero if none is an error.
+#[inline]
+fn take_into<'a>(
+    ring: &mut impl CompletionRing,
+    out: &'a mut [MaybeUninit<Completion>],
+) -> Result<(&'a mut [Completion], ibv_wc_status)> {
+    let (limit, mut out, mut statuses) = (out.len(), OutputArray::new(out), IBV_WC_SUCCESS);
+    ring.take(limit, |cqe| {
+        statuses |= cqe.status;
+        out.push(cqe);
+    })?;
+    Ok((out.filled(), statuses))
 }
 
 #[inline]

@@ -18,6 +18,7 @@ use crate::ring::{LocklessHeader, compact, locked};
 use crate::rxe::KERNEL_MAX_CQE;
 
 const SIZE: usize = size_of::<Completion>();
+const LARGE_BATCH: usize = 16;
 pub type CqRing = Queue<SIZE>;
 
 /// What a CQ's QPs, and pollers that hold no lock, use of it.
@@ -84,6 +85,11 @@ impl Completions {
         Ok(false)
     }
 
+    #[inline(never)]
+    fn take_large(&self, batch: &mut [Completion; LARGE_BATCH], limit: usize) -> Result<usize> {
+        locked(&self.shared.shards).take(&self.shared, &mut batch[..limit.min(LARGE_BATCH)])
+    }
+
     fn len(&mut self) -> Result<usize> {
         Ok(match self.finish_resize()? {
             true => locked(&self.shared.shards).len(),
@@ -93,11 +99,26 @@ impl Completions {
 }
 
 impl CompletionRing for Completions {
-    fn take(&mut self, limit: usize, sink: impl FnMut(Completion)) -> Result<()> {
+    #[inline]
+    fn take(&mut self, mut limit: usize, mut sink: impl FnMut(Completion)) -> Result<()> {
         if self.is_one_ring || !self.finish_resize()? {
             self.shared.take_from(self.queue.last_mapped(), limit, sink);
-        } else {
-            locked(&self.shared.shards).take(&self.shared, limit, sink)?;
+            return Ok(());
+        }
+        // In batches, since handing `sink` to a call would keep its state out of registers above.
+        let mut batch = [Completion::default(); LARGE_BATCH];
+        let mut count = self.take_large(&mut batch, limit)?;
+        while count != 0 {
+            for &cqe in batch.iter().take(count) {
+                sink(cqe);
+            }
+            limit -= count;
+            // An error comes again at the next poll, and must not lose what this one has taken.
+            count = if count < LARGE_BATCH {
+                0
+            } else {
+                self.take_large(&mut batch, limit).unwrap_or(0)
+            };
         }
         Ok(())
     }
@@ -147,34 +168,47 @@ impl SharedCq {
         let (producer, consumer) = queue.incoming();
         let (first, slots) = (consumer.get(), queue.slots());
         let count = limit.min(queue.distance(first, producer.get()) as usize) as u32;
+        if self.datagram_qps.any() {
+            self.set_packet_types(queue, first, count);
+        }
         for position in 0..count {
-            sink(self.translate(slots.slot(first.wrapping_add(position)).read::<0, _>()));
+            sink(translate(
+                slots.slot(first.wrapping_add(position)).read::<0, _>(),
+            ));
         }
         consumer.advance(queue.wrap(first.wrapping_add(count)));
     }
 
-    /// The kernel numbers the flags in its own way, and sets `GRH` on every receive. Only a
-    /// datagram has a `src_qp`.
-    #[inline]
-    fn translate(&self, cqe: Completion) -> Completion {
-        let invalidate =
-            (cqe.wc_flags & WC_WITH_INVALIDATE) * (IBV_WC_WITH_INV / WC_WITH_INVALIDATE);
-        let (grh, sl) = match cqe.src_qp {
-            0 => (0, 0),
-            _ => (
-                IBV_WC_GRH,
-                self.datagram_qps.packet_type(cqe.qp_num, cqe.wr_id),
-            ),
-        };
-        Completion {
-            wc_flags: cqe.wc_flags & IBV_WC_WITH_IMM | invalidate | grh,
-            sl,
-            pkey_index: 0,
-            slid: 0,
-            dlid_path_bits: 0,
-            padding: [0; 2],
-            ..cqe
+    /// Done in the ring and beforehand, so that the loop which copies CQEs makes no call.
+    #[cold]
+    fn set_packet_types(&self, queue: &CqRing, first: u32, count: u32) {
+        for slot in (0..count).map(|position| queue.slot(first.wrapping_add(position))) {
+            let cqe: Completion = slot.read::<0, _>();
+            if is_datagram(&cqe) {
+                let sl = self.datagram_qps.packet_type(cqe.qp_num, cqe.wr_id);
+                slot.write::<0, _>(Completion { sl, ..cqe });
+            }
         }
+    }
+}
+
+#[inline]
+fn is_datagram(cqe: &Completion) -> bool {
+    cqe.src_qp != 0
+}
+
+/// The kernel numbers the flags in its own way, and sets `GRH` on every receive.
+#[inline]
+fn translate(cqe: Completion) -> Completion {
+    let invalidate = (cqe.wc_flags & WC_WITH_INVALIDATE) * (IBV_WC_WITH_INV / WC_WITH_INVALIDATE);
+    let grh = IBV_WC_GRH * u32::from(is_datagram(&cqe));
+    Completion {
+        wc_flags: cqe.wc_flags & IBV_WC_WITH_IMM | invalidate | grh,
+        pkey_index: 0,
+        slid: 0,
+        dlid_path_bits: 0,
+        padding: [0; 2],
+        ..cqe
     }
 }
 

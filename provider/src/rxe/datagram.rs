@@ -5,6 +5,7 @@
 //! is read from the header itself, which the kernel put at the start of the receive's buffer.
 
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustc_hash::FxHashMap;
 use triomphe::Arc;
@@ -22,7 +23,10 @@ const PACKET_TYPE_IPV4: u8 = 2;
 
 /// The UD QPs whose receives complete on one CQ, by number.
 #[derive(Default)]
-pub struct DatagramQps(Mutex<FxHashMap<u32, DatagramQp>>);
+pub struct DatagramQps {
+    by_number: Mutex<FxHashMap<u32, DatagramQp>>,
+    any: AtomicBool,
+}
 
 struct DatagramQp {
     /// Tells it from a later QP that has the same number.
@@ -35,6 +39,12 @@ struct DatagramQp {
 }
 
 impl DatagramQps {
+    /// Whether there ever was one.
+    #[inline]
+    pub fn any(&self) -> bool {
+        self.any.load(Relaxed)
+    }
+
     pub fn add(
         &self,
         qp_num: u32,
@@ -42,7 +52,7 @@ impl DatagramQps {
         receives: SharedQueue<DATA>,
         regions: Arc<Regions>,
     ) -> Result<()> {
-        let mut qps = locked(&self.0);
+        let mut qps = locked(&self.by_number);
         qps.try_reserve(1)?;
         let qp = DatagramQp {
             id,
@@ -52,11 +62,12 @@ impl DatagramQps {
             last_type: PACKET_TYPE_IPV4,
         };
         qps.insert(qp_num, qp);
+        self.any.store(true, Relaxed);
         Ok(())
     }
 
     pub fn remove(&self, qp_num: u32, id: u64) {
-        let mut qps = locked(&self.0);
+        let mut qps = locked(&self.by_number);
         if qps.get(&qp_num).is_some_and(|qp| qp.id == id) {
             qps.remove(&qp_num);
         }
@@ -64,15 +75,14 @@ impl DatagramQps {
 
     /// A reset consumes WQEs without completing them.
     pub fn skip_discarded(&self, qp_num: u32) {
-        if let Some(qp) = locked(&self.0).get_mut(&qp_num) {
+        if let Some(qp) = locked(&self.by_number).get_mut(&qp_num) {
             qp.next = locked(&qp.receives).outgoing().1.get();
         }
     }
 
     /// If the buffer is gone, or the WQE was overwritten, the type of the datagram before stands in.
-    #[cold]
     pub fn packet_type(&self, qp_num: u32, wr_id: u64) -> u8 {
-        let mut qps = locked(&self.0);
+        let mut qps = locked(&self.by_number);
         let Some(qp) = qps.get_mut(&qp_num) else {
             return PACKET_TYPE_IPV4;
         };

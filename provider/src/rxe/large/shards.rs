@@ -127,12 +127,9 @@ impl Shards {
         }
     }
 
-    pub fn take(
-        &mut self,
-        cq: &SharedCq,
-        limit: usize,
-        sink: impl FnMut(Completion),
-    ) -> Result<()> {
+    /// Removes the oldest completions, as many as fit. Returns how many.
+    pub fn take(&mut self, cq: &SharedCq, batch: &mut [Completion]) -> Result<usize> {
+        let limit = batch.len();
         if self.backlog.len() < limit
             && let Err(error) = self.drain(cq)
             && self.backlog.is_empty()
@@ -140,14 +137,16 @@ impl Shards {
             return Err(error);
         }
         let count = limit.min(self.backlog.len());
-        self.backlog.drain(..count).for_each(sink);
+        for (place, cqe) in batch.iter_mut().zip(self.backlog.drain(..count)) {
+            *place = cqe;
+        }
         if self.backlog.is_empty() {
             if self.backlog.capacity() > BACKLOG_KEPT {
                 self.backlog = VecDeque::new();
             }
             cq.header.set_trusted(self.hidden.is_empty());
         }
-        Ok(())
+        Ok(count)
     }
 
     pub(super) fn make_room(&mut self, cq: &SharedCq) {
