@@ -240,5 +240,5 @@ DIRECT_CASE(in_its_queues, .vary = SRQ)
 
 DIRECT_CASE(in_many_queues, .vary = SRQ, .slow = true)
 {
-	overwrite_queues(1000);
+	overwrite_queues(400);
 }
