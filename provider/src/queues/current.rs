@@ -25,14 +25,16 @@ pub struct Current {
     pub sl: AtomicU32,
     pub device_time: AtomicU64,
     pub wall_time: AtomicU64,
-    /// The CQ's `wc_flags`, which say which clocks to read.
+    /// The bits of the CQ's `wc_flags` that say which clocks to read.
     wanted: u32,
 }
 
 impl Current {
-    pub(super) fn new(wanted: u32) -> Self {
+    pub(super) fn new(wc_flags: u32) -> Self {
         Self {
-            wanted,
+            wanted: wc_flags
+                & (IBV_WC_EX_WITH_COMPLETION_TIMESTAMP
+                    | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK),
             ..Default::default()
         }
     }
@@ -45,6 +47,13 @@ impl Current {
         store!(
             opcode, vendor_err, byte_len, imm_data, qp_num, src_qp, wc_flags, sl
         );
+        if self.wanted != 0 {
+            self.read_clocks();
+        }
+    }
+
+    #[cold]
+    fn read_clocks(&self) {
         if self.wanted & IBV_WC_EX_WITH_COMPLETION_TIMESTAMP != 0 {
             self.device_time.store(kernel::now(DEVICE_CLOCK), Relaxed);
         }

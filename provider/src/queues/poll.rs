@@ -85,6 +85,7 @@ impl<D: Driver> CompletionQueue<D> {
     }
 
     /// The batch stays open, even if there is no further completion.
+    #[inline]
     pub fn next_poll(&self) -> Result<Option<Polled>> {
         let next = self.ring.while_parked(take_one).ok_or_else(|| {
             error!(EINVAL, "this thread has no batch open: call ibv_start_poll")
@@ -107,12 +108,20 @@ impl<D: Driver> CompletionQueue<D> {
         }
     }
 
+    #[inline]
     fn report_if_failed(&self, cqe: &mut Completion) {
-        if cqe.status != IBV_WC_SUCCESS
-            && let Some(qp) = self.members.find(cqe.qp_num)
-        {
-            qp.saw_error(cqe, &self.members);
+        if cqe.status != IBV_WC_SUCCESS {
+            cqe.status = self.report_failure(*cqe);
         }
+    }
+
+    /// Returns the status that the program is to see.
+    #[cold]
+    fn report_failure(&self, mut cqe: Completion) -> ibv_wc_status {
+        if let Some(qp) = self.members.find(cqe.qp_num) {
+            qp.saw_error(&mut cqe, &self.members);
+        }
+        cqe.status
     }
 
     #[inline]

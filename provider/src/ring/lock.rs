@@ -8,7 +8,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
-use super::owner::Owner;
+use super::owner::{Owner, State};
 
 /// Which threads may call on a queue at once.
 #[derive(Clone, Copy)]
@@ -110,15 +110,23 @@ impl<T> Lock<T> {
     /// Runs `work` under the lock, even if this thread has parked it, and leaves it as it was.
     #[inline]
     pub fn lock_or_parked<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
-        let (mut guard, was_parked) = match self.try_lock() {
-            Some(guard) => (guard, false),
-            None => (self.resume()).map_or_else(|| (self.wait(), false), |guard| (guard, true)),
+        let (mut guard, before) = match self.try_lock() {
+            Some(guard) => (guard, State::FREE),
+            None => self.resume_or_wait(),
         };
         let result = work(&mut guard);
-        if was_parked {
-            guard.park();
-        }
+        std::mem::forget(guard);
+        self.owner.restore(before);
         result
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn resume_or_wait(&self) -> (Guard<'_, T>, State) {
+        match self.resume() {
+            Some(guard) => (guard, State::parked(self.token())),
+            None => (self.wait(), State::FREE),
+        }
     }
 }
 

@@ -12,6 +12,17 @@ const BUSY: usize = 2;
 const FIRST_PAUSE: u32 = 8;
 const LONGEST_PAUSE: u32 = if cfg!(test) { 0 } else { 128 };
 
+/// What the word is between two calls.
+pub struct State(usize);
+
+impl State {
+    pub const FREE: Self = Self(FREE);
+
+    pub fn parked(token: usize) -> Self {
+        Self(token | 1)
+    }
+}
+
 pub struct Owner(AtomicUsize);
 
 impl Owner {
@@ -54,6 +65,10 @@ impl Owner {
 
     pub fn release(&self) {
         self.0.store(FREE, Release);
+    }
+
+    pub fn restore(&self, state: State) {
+        self.0.store(state.0, Release);
     }
 
     pub fn park(&self, token: usize) {

@@ -18,7 +18,6 @@ use crate::ring::{LocklessHeader, compact, locked};
 use crate::rxe::KERNEL_MAX_CQE;
 
 const SIZE: usize = size_of::<Completion>();
-const LARGE_BATCH: usize = 16;
 pub type CqRing = Queue<SIZE>;
 
 /// What a CQ's QPs, and pollers that hold no lock, use of it.
@@ -85,9 +84,9 @@ impl Completions {
         Ok(false)
     }
 
-    #[inline(never)]
-    fn take_large(&self, batch: &mut [Completion; LARGE_BATCH], limit: usize) -> Result<usize> {
-        locked(&self.shared.shards).take(&self.shared, &mut batch[..limit.min(LARGE_BATCH)])
+    #[cold]
+    fn take_from_shards(&self) -> Result<Option<Completion>> {
+        locked(&self.shared.shards).take_one(&self.shared)
     }
 
     fn len(&mut self) -> Result<usize> {
@@ -100,25 +99,18 @@ impl Completions {
 
 impl CompletionRing for Completions {
     #[inline]
-    fn take(&mut self, mut limit: usize, mut sink: impl FnMut(Completion)) -> Result<()> {
+    fn take(&mut self, limit: usize, mut sink: impl FnMut(Completion)) -> Result<()> {
         if self.is_one_ring || !self.finish_resize()? {
             self.shared.take_from(self.queue.last_mapped(), limit, sink);
             return Ok(());
         }
-        // In batches, since handing `sink` to a call would keep its state out of registers above.
-        let mut batch = [Completion::default(); LARGE_BATCH];
-        let mut count = self.take_large(&mut batch, limit)?;
-        while count != 0 {
-            for &cqe in batch.iter().take(count) {
-                sink(cqe);
+        // One at a time, since handing `sink` to a call would keep its state out of registers above.
+        for taken in 0..limit {
+            match self.take_from_shards() {
+                Ok(Some(cqe)) => sink(cqe),
+                Err(error) if taken == 0 => return Err(error),
+                _ => break,
             }
-            limit -= count;
-            // An error comes again at the next poll, and must not lose what this one has taken.
-            count = if count < LARGE_BATCH {
-                0
-            } else {
-                self.take_large(&mut batch, limit).unwrap_or(0)
-            };
         }
         Ok(())
     }
@@ -167,16 +159,18 @@ impl SharedCq {
     pub fn take_from(&self, queue: &CqRing, limit: usize, mut sink: impl FnMut(Completion)) {
         let (producer, consumer) = queue.incoming();
         let (first, slots) = (consumer.get(), queue.slots());
-        let count = limit.min(queue.distance(first, producer.get()) as usize) as u32;
+        let count = limit.min(queue.distance(first, producer.get()) as usize);
         if self.datagram_qps.any() {
-            self.set_packet_types(queue, first, count);
+            self.set_packet_types(queue, first, count as u32);
         }
         for position in 0..count {
             sink(translate(
-                slots.slot(first.wrapping_add(position)).read::<0, _>(),
+                slots
+                    .slot(first.wrapping_add(position as u32))
+                    .read::<0, _>(),
             ));
         }
-        consumer.advance(queue.wrap(first.wrapping_add(count)));
+        consumer.advance(queue.wrap(first.wrapping_add(count as u32)));
     }
 
     /// Done in the ring and beforehand, so that the loop which copies CQEs makes no call.

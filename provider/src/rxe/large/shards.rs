@@ -127,26 +127,22 @@ impl Shards {
         }
     }
 
-    /// Removes the oldest completions, as many as fit. Returns how many.
-    pub fn take(&mut self, cq: &SharedCq, batch: &mut [Completion]) -> Result<usize> {
-        let limit = batch.len();
-        if self.backlog.len() < limit
+    /// Removes the oldest completion.
+    pub fn take_one(&mut self, cq: &SharedCq) -> Result<Option<Completion>> {
+        if self.backlog.is_empty()
             && let Err(error) = self.drain(cq)
             && self.backlog.is_empty()
         {
             return Err(error);
         }
-        let count = limit.min(self.backlog.len());
-        for (place, cqe) in batch.iter_mut().zip(self.backlog.drain(..count)) {
-            *place = cqe;
-        }
+        let oldest = self.backlog.pop_front();
         if self.backlog.is_empty() {
             if self.backlog.capacity() > BACKLOG_KEPT {
                 self.backlog = VecDeque::new();
             }
             cq.header.set_trusted(self.hidden.is_empty());
         }
-        Ok(count)
+        Ok(oldest)
     }
 
     pub(super) fn make_room(&mut self, cq: &SharedCq) {
