@@ -387,7 +387,14 @@ impl Server {
             }
             // This caller discards the signals that come before its reply.
             None => {
-                parts(&reply, &file.socket);
+                let signal_follows = waiting.into();
+                parts(
+                    &Reply {
+                        signal_follows,
+                        ..reply
+                    },
+                    &file.socket,
+                );
                 signal();
             }
         }

@@ -17,7 +17,9 @@ use rustix::net::{
 use rustix::process::getpid;
 use zerocopy::IntoBytes;
 
-use crate::file::File;
+use crate::file::{File, Kind};
+use crate::next::Next;
+use crate::space::Turn;
 use crate::{space, valgrind};
 
 /// The most pieces that a payload has.
@@ -55,6 +57,15 @@ unsafe extern "C" {
     fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
 }
 
+/// glibc has it from 2.32 on.
+pub static SINGLE_THREADED: Next = Next::new("__libc_single_threaded\0");
+
+/// False if that is not known.
+fn is_single_threaded() -> bool {
+    // SAFETY: it is a `char`, which libc changes only as the first thread makes a second.
+    (SINGLE_THREADED.address()).is_some_and(|flag| unsafe { flag.cast::<u8>().read() } != 0)
+}
+
 /// Dropping a descriptor calls libc's `close`, which is a cancellation point. An ioctl is none.
 pub fn uncancelled<T>(work: impl FnOnce() -> T) -> T {
     const PTHREAD_CANCEL_DISABLE: c_int = 1;
@@ -75,7 +86,7 @@ pub fn call(file: File, kind: u32, payload: &[Part], buffer: &mut [u8]) -> Resul
             other => other?,
         };
         for _ in 0..reply.stale_signals {
-            if peek(file) == Ok(0) {
+            if peek(file, RecvFlags::DONTWAIT) == Ok(0) {
                 discard(file);
             }
         }
@@ -111,7 +122,11 @@ fn exchange(
         // The guard tells apart the processes that share a file.
         tag: (guard << 16).wrapping_add(CALLS.fetch_add(1, Relaxed).into()) | 1 << 63,
         guard,
-        pid: getpid().as_raw_pid() as u32,
+        pid: if needs.space {
+            getpid().as_raw_pid() as u32
+        } else {
+            0
+        },
         ..Default::default()
     };
     // SAFETY: the caller named it in this call. At worst it is closed, and the call fails.
@@ -133,7 +148,12 @@ fn exchange(
     };
 
     let (family, style) = (AddressFamily::UNIX, SocketType::SEQPACKET);
-    if let Ok((ours, theirs)) = net::socketpair(family, style, SocketFlags::CLOEXEC, None) {
+    // A reply makes a file readable, which another thread would take for an `rdma_cm` event.
+    let unwatched = file.kind == Kind::Verbs || is_single_threaded();
+    let turn = unwatched.then(|| Turn::take(file.opener)).flatten();
+    if turn.is_none()
+        && let Ok((ours, theirs)) = net::socketpair(family, style, SocketFlags::CLOEXEC, None)
+    {
         match send(Some(theirs.as_fd())) {
             // This user has too many descriptors in flight.
             Err(Errno::TOOMANYREFS) => {}
@@ -151,8 +171,24 @@ fn exchange(
     }
     send(None)?;
     drop((mem, maps));
-    await_on_file(file, request.tag)?;
-    receive(file.socket, buffer)
+    // A message wakes only one sleeper in `recv`, and `await_event` may be another.
+    let sole_sleeper = turn.is_some() && file.kind == Kind::Verbs;
+    await_on_file(file, request.tag, sole_sleeper)?;
+    let (reply, answer) = receive(file.socket, buffer)?;
+    if reply.signal_follows != 0 && turn.is_some() {
+        // The file must be readable by the time the call returns. A child may take the signal.
+        let limit = Timespec {
+            tv_sec: 1,
+            tv_nsec: 0,
+        };
+        let _ = retry_on_intr(|| {
+            poll(
+                &mut [PollFd::new(&file.socket, PollFlags::IN)],
+                Some(&limit),
+            )
+        });
+    }
+    Ok((reply, answer))
 }
 
 fn send(
@@ -212,10 +248,15 @@ fn receive(socket: BorrowedFd, buffer: &mut [u8]) -> Result<(Reply, Answer)> {
 }
 
 /// Waits until the reply with this tag is at the head of the file.
-fn await_on_file(file: File, tag: u64) -> Result<()> {
+fn await_on_file(file: File, tag: u64, sole_sleeper: bool) -> Result<()> {
     let (mut other, mut pauses) = (0, 0);
+    let flags = if sole_sleeper {
+        RecvFlags::empty()
+    } else {
+        RecvFlags::DONTWAIT
+    };
     loop {
-        match peek(file) {
+        match peek(file, flags) {
             Ok(head) if head == tag => return Ok(()),
             Ok(0) => discard(file),
             Ok(head) if head != other => (other, pauses) = (head, 0),
@@ -225,16 +266,16 @@ fn await_on_file(file: File, tag: u64) -> Result<()> {
                 pause();
             }
             Err(Errno::AGAIN) => wait(&mut [PollFd::new(&file.socket, PollFlags::IN)]),
+            Err(Errno::INTR) => {}
             Err(errno) => return Err(errno),
         }
     }
 }
 
 /// The tag of the message at the head of the file.
-fn peek(file: File) -> Result<u64> {
+fn peek(file: File, flags: RecvFlags) -> Result<u64> {
     let mut head = Reply::default();
-    let flags = RecvFlags::DONTWAIT | RecvFlags::PEEK;
-    match net::recv(file.socket, head.as_mut_bytes(), flags)? {
+    match net::recv(file.socket, head.as_mut_bytes(), flags | RecvFlags::PEEK)? {
         (0, _) => Err(Errno::PIPE),
         _ => Ok(head.tag),
     }

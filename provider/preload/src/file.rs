@@ -45,17 +45,23 @@ impl Kind {
 pub struct File<'a> {
     pub socket: BorrowedFd<'a>,
     pub kind: Kind,
+    /// The [`space::id`] of the process that opened it, or zero.
+    pub opener: u64,
 }
 
 impl<'a> File<'a> {
     /// Makes a new socket a device file.
     pub fn mark(socket: BorrowedFd<'a>, kind: Kind) -> Result<Self> {
-        let unique = space::random();
+        let (opener, unique) = (space::id()?, space::random());
         net::bind(
             socket,
-            &address(format_args!("{}{unique:x}", kind.prefix()))?,
+            &address(format_args!("{}{opener:016x}/{unique:x}", kind.prefix()))?,
         )?;
-        Ok(Self { socket, kind })
+        Ok(Self {
+            socket,
+            kind,
+            opener,
+        })
     }
 
     /// None for any other descriptor.
@@ -65,7 +71,13 @@ impl<'a> File<'a> {
         let kind = [Kind::Verbs, Kind::Cm]
             .into_iter()
             .find(|kind| name.starts_with(kind.prefix().as_bytes()))?;
-        Some(Self { socket, kind })
+        let digits = name.get(kind.prefix().len()..)?.get(..16)?;
+        let opener = u64::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()?;
+        Some(Self {
+            socket,
+            kind,
+            opener,
+        })
     }
 }
 

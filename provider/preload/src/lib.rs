@@ -31,4 +31,5 @@ static CONSTRUCTOR: extern "C" fn() = prepare;
 extern "C" fn prepare() {
     settings::get();
     hooks::find_originals();
+    call::SINGLE_THREADED.address();
 }

@@ -101,6 +101,7 @@ pub fn await_release(device: &SocketAddrUnix) {
             File {
                 socket: socket.as_fd(),
                 kind: Kind::Verbs,
+                opener: space::id().ok()?,
             },
             device,
         )

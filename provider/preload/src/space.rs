@@ -5,7 +5,9 @@ use std::ffi::c_void;
 use std::mem::forget;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr::{null_mut, without_provenance_mut};
-use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{
+    AtomicBool, AtomicI32, AtomicPtr, AtomicU64, AtomicUsize, Ordering::SeqCst,
+};
 
 use rustix::fs::{self, Mode, OFlags};
 use rustix::io::Result;
@@ -25,6 +27,10 @@ struct Process {
     guard: AtomicUsize,
     /// The device that asked for leave to trace.
     device: AtomicI32,
+    /// Random, and in the name of each file that it opened. Zero until it opens one.
+    id: AtomicU64,
+    /// Whether a call is waiting for its reply on such a file.
+    calling: AtomicBool,
 }
 
 static PROCESS: AtomicPtr<Process> = AtomicPtr::new(null_mut());
@@ -48,6 +54,32 @@ fn process() -> Result<&'static Process> {
         if stored.is_ok() {
             forget(page);
         }
+    }
+}
+
+/// Tells this process from all others, its children included.
+pub fn id() -> Result<u64> {
+    let id = &process()?.id;
+    if id.load(SeqCst) == 0 {
+        let _ = id.compare_exchange(0, random() | 1, SeqCst, SeqCst);
+    }
+    Ok(id.load(SeqCst))
+}
+
+/// The right to take a reply from a file that this process opened. One call at a time has it.
+pub struct Turn(&'static Process);
+
+impl Turn {
+    /// Never waits.
+    pub fn take(opener: u64) -> Option<Self> {
+        let process = existing().filter(|it| opener != 0 && it.id.load(SeqCst) == opener)?;
+        (!process.calling.swap(true, SeqCst)).then(|| Self(process))
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        self.0.calling.store(false, SeqCst);
     }
 }
 

@@ -1,10 +1,11 @@
 //! The messages between a program and the direct device.
 //!
 //! An open device file is a `SOCK_SEQPACKET` connection to the device's process, and a system call
-//! on it is one [`Request`]. The caller keeps no state and takes no lock, so threads, children and
-//! signal handlers may share a file: each call passes one end of a new socket pair, on which its
-//! [`Reply`] comes. A caller with no descriptor to spare passes none, and finds its reply on the
-//! file itself, by its tag.
+//! on it is one [`Request`]. The caller takes no lock, so threads, children and signal
+//! handlers may share a file: a call passes one end of a new socket pair, on which its [`Reply`]
+//! comes. A call that passes none finds its reply on the file itself, by its tag. That is quicker,
+//! and serves one call at a time of the process that opened the file, and callers that have no
+//! descriptor to spare.
 #![no_std]
 
 pub mod launch;
@@ -71,7 +72,7 @@ pub struct Request {
     /// The caller's *guard*: a private, writable page at a random address, which no child
     /// inherits. Every copy starts there, so none lands in a process that took over the pid.
     pub guard: u64,
-    /// As the caller sees it, which differs in another pid namespace.
+    /// With [`attached::SPACE`]. As the caller sees it, which differs in another pid namespace.
     pub pid: u32,
     pub reserved: u32,
 }
@@ -85,7 +86,9 @@ pub struct Reply {
     pub need: u32,
     pub descriptor: i32,
     /// How many replies with tag zero the caller is to take off the file, without waiting.
-    pub stale_signals: u32,
+    pub stale_signals: u16,
+    /// Not zero if this came on the file, and a reply with tag zero is about to follow it.
+    pub signal_follows: u16,
 }
 
 /// [`Output::kind`].
