@@ -11,7 +11,7 @@ use crate::abi::sys::*;
 use crate::driver::Driver;
 use crate::error::Result;
 use crate::explain::Users;
-use crate::flags::check_known;
+use crate::flags::{check_known, check_offered};
 use crate::kernel::Object;
 use crate::regions::LocalKeys;
 use crate::ring::Sharing;
@@ -98,7 +98,7 @@ impl<D: Driver> Pd<D> {
 
     /// The program's allocators are accepted and never called: the kernel allocates the rings.
     pub fn alloc_parent(base: Arc<Self>, td: Option<Arc<Td>>, comp_mask: u32) -> Result<Arc<Self>> {
-        check_known(
+        check_offered(
             comp_mask,
             IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT,
             "comp_mask",
