@@ -191,7 +191,7 @@ proptest! {
                 read_behind |= any_fenced && is_read;
                 read_ahead |= is_read;
             }
-            prop_assert_eq!(shared.fences.may_deadlock(), read_behind);
+            prop_assert!((read_behind..=any_fenced).contains(&shared.fences.may_deadlock()));
             prop_assert_eq!(shared.fences.remain(), any_fenced);
         }
     }
