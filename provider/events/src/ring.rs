@@ -5,6 +5,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -28,11 +29,18 @@ struct Header {
     consumed: Word,
     /// The reader's process id, once it has found the ring.
     reader: Word,
+    /// The writer's process id, and where that means something.
+    writer: Word,
+    writers_namespace: Word,
     /// Either side has left.
     closed: Word,
 }
 
 const FILE_SIZE: usize = size_of::<Header>() + CAPACITY;
+
+fn pid_namespace() -> Option<u64> {
+    Some(fs::metadata("/proc/self/ns/pid").ok()?.ino())
+}
 
 struct Ring(MmapRaw);
 
@@ -78,14 +86,15 @@ impl Writer {
             .write(true)
             .create_new(true)
             .open(&path)?;
-        // The mapping keeps the lock, so the reader can tell when this process has gone.
-        file.lock()?;
         // SAFETY: takes no pointer. A full disk must not be a fault on a later write.
         match unsafe { libc::posix_fallocate(file.as_raw_fd(), 0, FILE_SIZE as _) } {
             0 => {}
             errno => return Err(io::Error::from_raw_os_error(errno)),
         }
         let ring = Ring::map(&file)?;
+        let header = ring.header();
+        header.writer.0.store(std::process::id().into(), Relaxed);
+        (header.writers_namespace.0).store(pid_namespace().unwrap_or(0), Relaxed);
         fs::rename(&path, path.with_extension(READY))?;
         Ok(Self {
             ring,
@@ -135,7 +144,8 @@ impl Writer {
 
 pub struct Reader {
     ring: Ring,
-    file: File,
+    /// Its process id, if that is one of our namespace.
+    writer: Option<i32>,
     bytes: Vec<u8>,
     /// How many of those have been decoded.
     decoded: usize,
@@ -148,9 +158,12 @@ impl Reader {
         fs::remove_file(path)?;
         let ring = Ring::map(&file)?;
         (ring.header().reader.0).store(std::process::id().into(), Relaxed);
+        let header = ring.header();
+        let is_near = pid_namespace() == Some(header.writers_namespace.0.load(Relaxed));
+        let writer = is_near.then_some(header.writer.0.load(Relaxed) as i32);
         Ok(Self {
             ring,
-            file,
+            writer,
             bytes: Vec::new(),
             decoded: 0,
         })
@@ -188,9 +201,13 @@ impl Reader {
         taken
     }
 
-    /// Whether nothing more will be written.
+    /// True only if nothing more will be written. A lock on the file could not tell: on overlayfs a
+    /// mapping does not keep one.
     pub fn writer_has_gone(&self) -> bool {
-        self.file.try_lock().is_ok()
+        // SAFETY: takes no pointer, and signal 0 is not sent.
+        self.writer
+            .is_some_and(|pid| unsafe { libc::kill(pid, 0) } != 0)
+            && io::Error::last_os_error().raw_os_error() == Some(libc::ESRCH)
     }
 
     pub fn was_given_up(&self) -> bool {
@@ -218,7 +235,7 @@ mod tests {
     }
 
     #[test]
-    fn every_event_arrives_in_order_through_a_full_ring_and_after_its_writer_has_gone() {
+    fn every_event_arrives_in_order_through_a_full_ring() {
         const COUNT: u64 = 20_000;
         let folder = tempfile::tempdir().unwrap();
         let mut writer = Writer::create(folder.path(), "a").unwrap();
@@ -238,9 +255,8 @@ mod tests {
                 true
             }));
         }
-        assert!(!reader.writer_has_gone());
         drop(writer);
-        assert!(reader.writer_has_gone());
+        assert!(!reader.writer_has_gone(), "its process is alive");
         read(&mut reader);
         assert!(next == COUNT && waits > 1, "{next} events, {waits} waits");
     }
