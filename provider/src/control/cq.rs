@@ -108,7 +108,9 @@ impl<D: Driver> Cq<D> {
     /// Few programs read the event that says so. A full CQ with an event waiting is as good a sign.
     #[inline]
     pub fn log_if_overflowed(&self) {
-        if self.completions.is_logged_and_full() && kernel::is_readable(self.public.async_fd()) {
+        if self.completions.is_logged_and_full()
+            && kernel::is_readable(self.context.open.async_fd())
+        {
             self.saw_overflow();
         }
     }

@@ -96,12 +96,6 @@ impl Public<ibv_cq_ex> {
         unsafe { (*self.0.get()).cqe }
     }
 
-    /// Where the context's asynchronous events are read.
-    pub fn async_fd(&self) -> i32 {
-        // SAFETY: a CQ's context is open, and libibverbs set the field when it opened it.
-        unsafe { (*(*self.0.get()).context).async_fd }
-    }
-
     /// Called under the CQ's lock.
     pub fn set_current(&self, wr_id: u64, status: u32) {
         // SAFETY: these fields belong to the thread that is polling.

@@ -299,9 +299,12 @@ DIRECT_CASE(posts_behind_an_atomic_and_64_mib)
 	POST(s, IBV_WR_ATOMIC_FETCH_AND_ADD, 1, BYTES, 8);
 	POST(s, IBV_WR_RDMA_WRITE, 2, 0, BYTES);
 	POST(s, IBV_WR_SEND, 3, BYTES + 8, SMALL);
-	CHECK(stays_empty(s->send_cq));
+	/* Neither the posts nor a poll stayed to copy it all, or waited for the device. */
+	struct ibv_wc wcs[3];
+	EQUAL(poll_some(s->send_cq, 3, wcs), 1);
+	EQUAL(wcs[0].wr_id, 1);
 	signal_device(device, SIGCONT);
-	for (int id = 1; id <= 3; id++)
+	for (int id = 2; id <= 3; id++)
 		SENT(s, id);
 	resume_child();
 	await_exit();
