@@ -211,6 +211,8 @@ pub trait CompletionRing: Send {
 pub trait DriverCq: Send + Sync {
     /// True only if `take` would find nothing, even during a resize.
     fn is_empty(&self) -> bool;
+    /// Called by each poll. True only if `take` would neither find nor do anything.
+    fn is_idle(&self) -> bool;
     /// Asks for an event at the next completion.
     fn arm(&self, handle: u32, solicited_only: bool) -> Result<()>;
     /// Destroys what the driver has created behind the CQ, which is about to be destroyed itself.

@@ -200,11 +200,15 @@ impl CompletionRing for Completions {
 }
 
 impl DriverCq for Arc<SharedCq> {
-    /// Also counts the poll, and is false when `take` has more to do than take.
-    #[inline]
     fn is_empty(&self) -> bool {
+        let arena = &self.context.arena;
+        self.cq.is_idle(arena) || self.cq.count(arena) == 0 && self.cq.is_mapped(arena)
+    }
+
+    #[inline]
+    fn is_idle(&self) -> bool {
         self.polls.store(self.polls().wrapping_add(1), Relaxed);
-        self.cq.is_empty(&self.context.arena)
+        self.cq.is_idle(&self.context.arena)
             && !self.should_yield()
             && !self.deferred.any()
             && self.context.is_ready()

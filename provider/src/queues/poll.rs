@@ -50,13 +50,13 @@ impl<D: Driver> CompletionQueue<D> {
 
     /// True if a poll would find nothing, and has nothing else to do. Takes no lock.
     pub fn is_idle(&self) -> bool {
-        !(self.is_logged | self.late_flushes.any_listed()) && self.driver.is_empty()
+        !(self.is_logged | self.late_flushes.any_listed()) && self.driver.is_idle()
     }
 
     /// Returns how many completions it put at the start of `out`.
     pub fn poll(&self, out: &mut [MaybeUninit<Completion>]) -> Result<usize> {
         let limit = out.len();
-        let (taken, statuses) = match self.driver.is_empty() {
+        let (taken, statuses) = match self.driver.is_idle() {
             true => (&mut [][..], IBV_WC_SUCCESS),
             false => self.ring.lock_or_parked(|ring| take_into(ring, out))?,
         };

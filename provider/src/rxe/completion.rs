@@ -224,6 +224,10 @@ impl DriverCq for Arc<SharedCq> {
             .are_equal::<{ queue::PRODUCER }, { queue::CONSUMER }>()
     }
 
+    fn is_idle(&self) -> bool {
+        self.is_empty()
+    }
+
     fn arm(&self, handle: u32, solicited_only: bool) -> Result<()> {
         locked(&self.shards).arm(self.kernel, handle, solicited_only)
     }

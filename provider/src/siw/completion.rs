@@ -217,6 +217,10 @@ impl DriverCq for Arc<SharedCq> {
 
     /// Armed for solicited completions only, the kernel raises no event even for an error, and
     /// none for a solicited receive. Extra events are allowed.
+    fn is_idle(&self) -> bool {
+        self.is_empty()
+    }
+
     fn arm(&self, _: u32, _: bool) -> Result<()> {
         if let Some(flags) = self.notify_flags() {
             flags.store(SIW_NOTIFY_SOLICITED | SIW_NOTIFY_NEXT_COMPLETION, SeqCst);

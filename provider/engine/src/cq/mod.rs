@@ -250,7 +250,7 @@ impl Cq {
 
     /// Needs no lock. True only if `take` would have nothing to do.
     #[inline]
-    pub fn is_empty(&self, arena: &Arena) -> bool {
+    pub fn is_idle(&self, arena: &Arena) -> bool {
         if self.lane_count.get() > 4 && self.count_at_most(self.consumed.count.get()) == 0 {
             return true;
         }
