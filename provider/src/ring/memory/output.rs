@@ -22,12 +22,14 @@ impl<'a, T: Plain> OutputArray<'a, T> {
         if let Some(place) = self.places.get_mut(self.count) {
             // SAFETY: the place is a `T`.
             unsafe { store(place.as_mut_ptr().cast(), value) };
-            self.count += 1;
         }
+        // Counted either way, so that in a loop the compiler can drop the check above.
+        self.count += 1;
     }
 
     pub fn filled(self) -> &'a mut [T] {
+        let count = self.count.min(self.places.len());
         // SAFETY: `push` wrote the first `count` places.
-        unsafe { std::slice::from_raw_parts_mut(self.places.as_mut_ptr().cast(), self.count) }
+        unsafe { std::slice::from_raw_parts_mut(self.places.as_mut_ptr().cast(), count) }
     }
 }
