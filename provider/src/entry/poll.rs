@@ -76,6 +76,14 @@ fn found<D: Driver>(verb: &str, cq: &Cq<D>, result: Result<Option<Polled>>) -> c
     }
 }
 
+extern "C" fn read_device_time<D: Driver>(cq: &Cq<D>) -> u64 {
+    cq.completions.current.device_time.load(Relaxed)
+}
+
+extern "C" fn read_wall_time<D: Driver>(cq: &Cq<D>) -> u64 {
+    cq.completions.current.wall_time.load(Relaxed)
+}
+
 /// The answer for what no driver has: LIDs, VLANs, flow tags.
 extern "C" fn read_zero() -> u64 {
     0
@@ -96,7 +104,7 @@ pub fn extended_calls<D: Driver>() -> ibv_cq_ex {
     macro_rules! readers {
         ($type:ty; $($slot:ident: $field:ident),*) => {$({
             extern "C" fn read<D: Driver>(cq: &Cq<D>) -> $type {
-                cq.completions.current.$field.load(Relaxed)
+                cq.completions.current.field::<{ offset_of!(Completion, $field) }, _>()
             }
             set!($slot = read::<D>);
         })*};
@@ -105,8 +113,10 @@ pub fn extended_calls<D: Driver>() -> ibv_cq_ex {
     set!(next_poll = next_poll::<D>);
     set!(end_poll = end_poll::<D>);
     readers!(u32; read_opcode: opcode, read_vendor_err: vendor_err, read_byte_len: byte_len, read_imm_data: imm_data);
-    readers!(u32; read_qp_num: qp_num, read_src_qp: src_qp, read_wc_flags: wc_flags, read_sl: sl);
-    readers!(u64; read_completion_ts: device_time, read_completion_wallclock_ns: wall_time);
+    readers!(u32; read_qp_num: qp_num, read_src_qp: src_qp, read_wc_flags: wc_flags);
+    readers!(u8; read_sl: sl);
+    set!(read_completion_ts = read_device_time::<D>);
+    set!(read_completion_wallclock_ns = read_wall_time::<D>);
     set!(read_slid = read_zero);
     set!(read_dlid_path_bits = read_zero);
     set!(read_cvlan = read_zero);

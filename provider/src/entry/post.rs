@@ -41,14 +41,14 @@ fn write_send<D: Driver>(qp: &Qp<D>, sender: &mut Sender<D>, wr: &SendWr) -> Res
         request @ Request {
             operands: Operands::None | Operands::Remote { .. },
             ..
-        } => write_request(qp, sender, wr, request),
-        _ => write_rare_send(qp, sender, wr),
+        } if wr.has_one_sge() => write_request(qp, sender, wr, request),
+        _ => write_any_send(qp, sender, wr),
     }
 }
 
-/// Atomics and binds are compiled apart, so that their operands take no registers from the rest.
+/// Atomics, binds, lists and inline data are compiled apart, so that they take no registers from the rest.
 #[inline(never)]
-fn write_rare_send<D: Driver>(qp: &Qp<D>, sender: &mut Sender<D>, wr: &SendWr) -> Result<()> {
+fn write_any_send<D: Driver>(qp: &Qp<D>, sender: &mut Sender<D>, wr: &SendWr) -> Result<()> {
     write_request(qp, sender, wr, wr.request()?)
 }
 

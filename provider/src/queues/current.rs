@@ -1,8 +1,9 @@
 //! The completion that `ibv_start_poll` or `ibv_next_poll` took last.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use nix::time::ClockId;
+use zerocopy::FromBytes;
 
 use crate::abi::sys::*;
 use crate::abi::verbs::Completion;
@@ -15,14 +16,7 @@ pub const DEVICE_CLOCK: ClockId = ClockId::CLOCK_MONOTONIC;
 /// nothing worse.
 #[derive(Default)]
 pub struct Current {
-    pub opcode: AtomicU32,
-    pub vendor_err: AtomicU32,
-    pub byte_len: AtomicU32,
-    pub imm_data: AtomicU32,
-    pub qp_num: AtomicU32,
-    pub src_qp: AtomicU32,
-    pub wc_flags: AtomicU32,
-    pub sl: AtomicU32,
+    words: [AtomicU64; 6],
     pub device_time: AtomicU64,
     pub wall_time: AtomicU64,
     /// The bits of the CQ's `wc_flags` that say which clocks to read.
@@ -40,13 +34,24 @@ impl Current {
     }
 
     #[inline]
-    pub(super) fn set(&self, cqe: &Completion) {
-        macro_rules! store {
-            ($($field:ident),*) => { $(self.$field.store(cqe.$field.into(), Relaxed);)* };
-        }
-        store!(
-            opcode, vendor_err, byte_len, imm_data, qp_num, src_qp, wc_flags, sl
-        );
+    pub(super) fn set(&self, cqe: Completion) {
+        let words: [u64; 6] = zerocopy::transmute!(cqe);
+        (self.words.iter().zip(words)).for_each(|(place, word)| place.store(word, Relaxed));
+    }
+
+    pub(super) fn get(&self) -> Completion {
+        zerocopy::transmute!(self.words.each_ref().map(|word| word.load(Relaxed)))
+    }
+
+    /// The field at `OFFSET` of a [`Completion`].
+    #[inline]
+    pub fn field<const OFFSET: usize, T: FromBytes + Default>(&self) -> T {
+        let bytes = self.words[OFFSET / 8].load(Relaxed).to_ne_bytes();
+        T::read_from_prefix(&bytes[OFFSET % 8..]).map_or_else(|_| T::default(), |(field, _)| field)
+    }
+
+    #[inline]
+    pub(super) fn stamp(&self) {
         if self.wanted != 0 {
             self.read_clocks();
         }

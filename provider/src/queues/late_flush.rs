@@ -47,8 +47,12 @@ impl LateFlushes {
         Ok(list.try_reserve(missing)?)
     }
 
-    pub(super) fn any_listed(&self) -> bool {
-        self.polls_left.load(Relaxed) != 0
+    pub(super) fn polls_left(&self) -> u32 {
+        self.polls_left.load(Relaxed)
+    }
+
+    fn any_listed(&self) -> bool {
+        self.polls_left() != 0
     }
 
     /// If so the program may be asleep, and a check cannot wait for a poll.

@@ -50,7 +50,7 @@ impl<D: Driver> CompletionQueue<D> {
 
     /// True if a poll would find nothing, and has nothing else to do. Takes no lock.
     pub fn is_idle(&self) -> bool {
-        !(self.is_logged | self.late_flushes.any_listed()) && self.driver.is_idle()
+        (u32::from(self.is_logged) | self.late_flushes.polls_left()) == 0 && self.driver.is_idle()
     }
 
     /// Returns how many completions it put at the start of `out`.
@@ -75,22 +75,25 @@ impl<D: Driver> CompletionQueue<D> {
                 "this thread has not ended its last batch with ibv_end_poll"
             )
         })?;
-        let first = take_one(&mut *ring)?;
+        let first = self.take_current(&mut ring)?;
         match first {
             Some(_) => ring.park(),
             None => drop(ring),
         }
         self.after_poll(first.is_none());
-        Ok(first.map(|cqe| self.make_current(cqe)))
+        Ok(first.map(|polled| self.finish_current(polled)))
     }
 
     /// The batch stays open, even if there is no further completion.
     #[inline]
     pub fn next_poll(&self) -> Result<Option<Polled>> {
-        let next = self.ring.while_parked(take_one).ok_or_else(|| {
-            error!(EINVAL, "this thread has no batch open: call ibv_start_poll")
-        })??;
-        Ok(next.map(|cqe| self.make_current(cqe)))
+        let next = self
+            .ring
+            .while_parked(|ring| self.take_current(ring))
+            .ok_or_else(|| {
+                error!(EINVAL, "this thread has no batch open: call ibv_start_poll")
+            })??;
+        Ok(next.map(|polled| self.finish_current(polled)))
     }
 
     /// Without an open batch this does nothing: programs call it after ENOENT from `start_poll`.
@@ -98,14 +101,29 @@ impl<D: Driver> CompletionQueue<D> {
         drop(self.ring.resume());
     }
 
+    #[inline(always)] // for the gain, see `queues`
+    fn take_current(&self, ring: &mut D::Completions) -> Result<Option<Polled>> {
+        let mut polled = None;
+        ring.take(1, |cqe @ Completion { wr_id, status, .. }| {
+            self.current.set(cqe);
+            polled = Some(Polled { wr_id, status });
+        })?;
+        Ok(polled)
+    }
+
     #[inline]
-    fn make_current(&self, mut cqe: Completion) -> Polled {
-        self.report_if_failed(&mut cqe);
-        self.current.set(&cqe);
-        Polled {
-            wr_id: cqe.wr_id,
-            status: cqe.status,
+    fn finish_current(&self, mut polled: Polled) -> Polled {
+        if polled.status != IBV_WC_SUCCESS {
+            polled.status = self.report_current_failure();
         }
+        self.current.stamp();
+        polled
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn report_current_failure(&self) -> ibv_wc_status {
+        self.report_failure(self.current.get())
     }
 
     #[inline]
@@ -193,11 +211,4 @@ fn take_into<'a>(
         out.push(cqe);
     })?;
     Ok((out.filled(), statuses))
-}
-
-#[inline]
-fn take_one(ring: &mut impl CompletionRing) -> Result<Option<Completion>> {
-    let mut taken = None;
-    ring.take(1, |cqe| taken = Some(cqe))?;
-    Ok(taken)
 }

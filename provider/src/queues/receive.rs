@@ -29,6 +29,25 @@ impl<R: ReceiveRing> ReceiveQueue<R> {
     /// `max_sge` is what the program knows the limit as.
     #[inline(always)] // for the gain, see `queues`
     pub fn post<'a, W: WorkRequest>(&self, first: &'a W, max_sge: &'static str) -> Posted<'a, W> {
+        match first.next() {
+            // Compiled apart, with no loop.
+            None => self.post_each(first, |_| None, max_sge),
+            Some(_) => self.post_list(first, max_sge),
+        }
+    }
+
+    #[inline(never)]
+    fn post_list<'a, W: WorkRequest>(&self, first: &'a W, max_sge: &'static str) -> Posted<'a, W> {
+        self.post_each(first, W::next, max_sge)
+    }
+
+    #[inline(always)] // for the gain, see `queues`
+    fn post_each<'a, W: WorkRequest>(
+        &self,
+        first: &'a W,
+        next: impl Fn(&'a W) -> Option<&'a W>,
+        max_sge: &'static str,
+    ) -> Posted<'a, W> {
         let mut receiver = self.0.lock();
         let (mut wr, mut may_need_flush) = (first, false);
         let refused = loop {
@@ -36,7 +55,7 @@ impl<R: ReceiveRing> ReceiveQueue<R> {
                 Ok(was_empty) => may_need_flush |= was_empty,
                 Err(error) => break Some((wr, error)),
             }
-            let Some(next) = wr.next() else { break None };
+            let Some(next) = next(wr) else { break None };
             wr = next;
         };
         Posted {
@@ -73,9 +92,15 @@ impl<R: ReceiveRing> Receiver<R> {
         match wr.sges(self.max_sge, max_sge)? {
             // Compiled apart, with no loops.
             [only] => push_sges(ring, wr.wr_id(), std::slice::from_ref(only)),
-            sges => push_sges(ring, wr.wr_id(), sges),
+            sges => push_many_sges(ring, wr.wr_id(), sges),
         }
     }
+}
+
+/// Its unrolled loops would treble the size of every post.
+#[inline(never)]
+fn push_many_sges(ring: &mut impl ReceiveRing, wr_id: u64, sges: &[Sge]) -> Result<bool> {
+    push_sges(ring, wr_id, sges)
 }
 
 #[inline(always)] // for the gain, see `queues`

@@ -98,7 +98,7 @@ impl Completions {
 }
 
 impl CompletionRing for Completions {
-    #[inline]
+    #[inline(always)] // for the gain, see `queues`
     fn take(&mut self, limit: usize, mut sink: impl FnMut(Completion)) -> Result<()> {
         if self.is_one_ring || !self.finish_resize()? {
             self.shared.take_from(self.queue.last_mapped(), limit, sink);

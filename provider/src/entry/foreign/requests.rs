@@ -106,6 +106,10 @@ macro_rules! work_requests {
 work_requests!(SendWr, RecvWr);
 
 impl SendWr {
+    pub fn has_one_sge(&self) -> bool {
+        self.0.num_sge == 1 && self.0.send_flags & IBV_SEND_INLINE == 0
+    }
+
     #[inline(always)] // for the gain, see `queues`
     pub fn request(&self) -> Result<Request> {
         let ibv_send_wr {

@@ -35,7 +35,8 @@ impl<const HEAD: usize> LocklessHeader<HEAD> {
         let header = self.header.load(Acquire);
         // SAFETY: aligned, and in the header of one of `mappings`.
         let word = |offset| unsafe { AtomicU32::from_ptr(header.add(offset).cast()) }.load(Acquire);
-        word(A) == word(B) && self.trusted.load(Relaxed) == header
+        let difference = (word(A) ^ word(B)) as usize;
+        difference | (self.trusted.load(Relaxed).addr() ^ header.addr()) == 0
     }
 
     pub fn set_trusted(&self, trusted: bool) {
