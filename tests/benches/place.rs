@@ -114,7 +114,8 @@ impl Place {
         let wrapper = match server {
             Server::Stock | Server::Ferroce => String::new(),
             Server::Direct => "ferroce run --direct --private --".into(),
-            Server::Checked => "ferroce check --direct --private --".into(),
+            // ib_send_bw never destroys one of its CQs.
+            Server::Checked => "ferroce check --allow leak --direct --private --".into(),
             Server::UnderYama => format!("{UNDER_YAMA} ferroce run --direct --private --"),
         };
         let script = format!(
@@ -130,7 +131,7 @@ impl Place {
             }
             Self::Host(device) => {
                 let mut bash = Command::new("timeout");
-                bash.args(["120", "bash", "-c", &script])
+                bash.args(["30", "bash", "-c", &script])
                     .env("RDMAV_DRIVERS", drivers);
                 Output::from(bash.envs(device.clone()).output()?).success()
             }

@@ -289,6 +289,8 @@ impl Load {
 fn perftest(load: Load, test: &str, bytes: u32, options: &str) -> Row {
     let count = load.count(bytes);
     let (column, unit, count, flags) = match test.ends_with("lat") {
+        // A latency with events is a hundred times as long.
+        true if options.contains("-e") => (5, US, count.min(10_000) / 10, ""),
         true => (5, US, count / 10, ""),
         false if bytes <= 64 => (5, MILLION_S, count, " --noPeak"),
         false => (4, MIB_S, count, " --noPeak"),

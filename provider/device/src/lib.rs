@@ -8,6 +8,7 @@ mod card;
 mod cm;
 mod os;
 mod server;
+mod spin;
 mod uverbs;
 
 pub use addresses::Addresses;

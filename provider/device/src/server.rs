@@ -24,6 +24,7 @@ use crate::card::events::{self, EventFiles};
 use crate::cm::{self, Cm, FileId};
 use crate::os::socket::{self, Received};
 use crate::os::{file_mapping, space::Space};
+use crate::spin::Spin;
 use crate::uverbs::{self, Caller, Refusal, Results, VerbsFile};
 
 /// How long the device outlives its last file. Programs open it, close it and open it again.
@@ -105,7 +106,7 @@ impl Server {
             EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, TIMER),
         )?;
         let (mut buffer, mut events) = (vec![0; wire::MAX_MESSAGE], [EpollEvent::empty(); 64]);
-        let (mut alarm, mut exit) = (None::<Instant>, None);
+        let (mut alarm, mut exit, mut spin) = (None::<Instant>, None, Spin::default());
         loop {
             exit = self
                 .files
@@ -124,7 +125,7 @@ impl Server {
                 timer.set(Expiration::OneShot(wait.into()), TimerSetTimeFlags::empty())?;
                 alarm = Some(deadline);
             }
-            let timeout = if self.card.is_busy() {
+            let timeout = if self.card.is_busy() || spin.goes_on() {
                 EpollTimeout::ZERO
             } else {
                 EpollTimeout::NONE
@@ -146,7 +147,10 @@ impl Server {
                             self.read(file, &mut buffer);
                         }
                     }
-                    file => self.read(file, &mut buffer),
+                    file => {
+                        self.read(file, &mut buffer);
+                        spin.note_message();
+                    }
                 }
             }
             self.card.work();

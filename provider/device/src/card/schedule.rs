@@ -17,6 +17,8 @@ use super::requester::Next;
 use super::{Card, Context, Cq, Qp, Srq};
 
 const TICK: Duration = Duration::from_micros(500);
+/// Each tick takes the processor from a stream, so a long one gets fewer.
+const LONGEST_TICK: Duration = Duration::from_millis(4);
 /// How long an active QP with nothing to do stays so, to spare its next request a doorbell.
 const LINGER: Duration = Duration::from_micros(20);
 /// How often the device looks at a send queue whose holder seems to be stopped.
@@ -39,6 +41,8 @@ pub struct Schedule {
     active: VecDeque<u32>,
     watched: Vec<u32>,
     next_tick: Option<Instant>,
+    /// When a QP was last added to `watched`.
+    watched_since: Option<Instant>,
     retries: BTreeSet<(Instant, u32)>,
 }
 
@@ -140,9 +144,9 @@ impl Card {
         }
         if !qp.standing.watched.replace(true) {
             self.schedule.watched.push(qp.number);
-            self.schedule
-                .next_tick
-                .get_or_insert_with(|| Instant::now() + TICK);
+            let (schedule, now) = (&mut self.schedule, Instant::now());
+            schedule.next_tick = schedule.next_tick.into_iter().chain([now + TICK]).min();
+            schedule.watched_since = Some(now);
         }
     }
 
@@ -243,12 +247,15 @@ impl Card {
         }
         if !qp.has_work() {
             queue.attention.set(Attention::None);
-            if qp.has_work() {
+            let was_posted = qp.has_work();
+            if was_posted {
                 queue.attention.set(Attention::Later);
             }
-            return qp.has_work();
+            return was_posted;
         }
-        if queue.executor.holder() == 0 {
+        // Read once: a poster that keeps trying takes and frees the queue all the time.
+        let is_held = queue.executor.holder() != 0;
+        if !is_held {
             qp.record
                 .picked_up
                 .set(qp.record.picked_up.get().wrapping_add(1));
@@ -258,7 +265,7 @@ impl Card {
             self.retry_at(qp, Some(now + still.min(STOPPED_TICK * 5)));
             queue.attention.set(Attention::None);
         }
-        queue.executor.holder() != 0 && still < STOPPED_TICK
+        is_held && still < STOPPED_TICK
     }
 
     /// Does one round of what is due.
@@ -310,7 +317,12 @@ impl Card {
                     self.schedule.watched.push(number);
                 }
             }
-            self.schedule.next_tick = (!self.schedule.watched.is_empty()).then(|| now + TICK);
+            let lasted = self
+                .schedule
+                .watched_since
+                .map_or(TICK, |since| now.duration_since(since));
+            let tick = (lasted / 4).clamp(TICK, LONGEST_TICK);
+            self.schedule.next_tick = (!self.schedule.watched.is_empty()).then(|| now + tick);
         }
     }
 

@@ -246,3 +246,21 @@ DIRECT_CASE(a_cq_fills_without_a_poll, .vary = EX)
 	for (int i = 0; i < COUNT; i++)
 		RECEIVED(b, i);
 }
+
+/* The sender's polls keep trying, while only the device can deliver to a receiver that does not poll. */
+DIRECT_CASE(a_polling_sender_outruns_its_receiver, .vary = EX)
+{
+	enum { COUNT = 1000 };
+	PAIR(.depth = COUNT, .cqe = COUNT);
+	struct ibv_wc wc;
+	for (int round = 0; round < 100; round++) {
+		for (int i = 0; i < COUNT; i++)
+			RECEIVE(b, i, i * 8, 8);
+		for (int i = 0; i < COUNT; i++)
+			POST(a, IBV_WR_SEND, i, 0, 8);
+		for (int done = 0; done < COUNT;)
+			done += poll_some(a->send_cq, 1, &wc);
+		for (int i = 0; i < COUNT; i++)
+			RECEIVED(b, i);
+	}
+}
