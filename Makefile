@@ -36,7 +36,7 @@ test-all:
 
 # `make bench ARGS=--help` lists the options.
 bench:
-	@tests/need $(BUILD_PACKAGES) $(GUEST_PACKAGES)
+	@tests/need $(BUILD_PACKAGES) $(DEMO_PACKAGES) $(GUEST_PACKAGES) ucx-utils
 	@tests/bench $(ARGS)
 
 guest-programs: all
