@@ -155,9 +155,12 @@ fn listings(area: &str, transport: &'static str) -> [Case; 2] {
             let ours = guest.run("ibv_devinfo -v")?;
             prints(&ours, &format!("transport: {transport}"))?;
             prints(&ours, "state: PORT_ACTIVE")?;
-            // Only ferroce has a clock to report.
+            prints(&ours, "max_cqe: 4194303")?;
+            // Only ferroce has a clock to report, and large CQs.
             let stock = guest.run("with_stock ibv_devinfo -v")?.stdout;
-            for line in stock.lines().filter(|line| !line.contains("not supported")) {
+            let is_shared =
+                |line: &&str| !line.contains("not supported") && !line.contains("max_cqe");
+            for line in stock.lines().filter(is_shared) {
                 ensure!(
                     ours.stdout.lines().any(|our| our == line),
                     "stock has `{line}`; {ours}"

@@ -60,7 +60,7 @@ impl Executor for Copier<'_> {
             base.set(address);
             length.set(1);
         }
-        self.seat.thread.set(process::thread_id(self.space));
+        self.seat.thread.set(process::thread_id());
     }
 
     #[inline]

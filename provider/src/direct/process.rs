@@ -1,7 +1,6 @@
 //! This process as the direct device's executor: who it is, and its copies.
 #![allow(unsafe_code)]
 
-use std::cell::Cell;
 use std::mem::MaybeUninit;
 use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 
@@ -32,13 +31,13 @@ impl SpaceId {
     }
 }
 
-/// The calling thread's id. `space` tells a forked child from its parent.
-pub fn thread_id(space: u32) -> u32 {
-    thread_local!(static KNOWN: Cell<(u32, u32)> = const { Cell::new((0, 0)) });
-    if KNOWN.get().0 != space {
-        KNOWN.set((space, nix::unistd::gettid().as_raw() as u32));
-    }
-    KNOWN.get().1
+/// The calling thread's id, which libc knows and the kernel encodes in the thread's clock. A system
+/// call would add to every copy, and a thread-local's first use can abort for want of memory.
+pub fn thread_id() -> u32 {
+    let mut clock = 0;
+    // SAFETY: the thread is alive, and the place is a `clockid_t`.
+    unsafe { libc::pthread_getcpuclockid(libc::pthread_self(), &raw mut clock) };
+    !(clock >> 3) as u32
 }
 
 /// How often another task has been given this thread's processor.
@@ -101,4 +100,12 @@ pub unsafe fn scatter(words: &[U64], address: u64, length: usize) {
     let to = with_exposed_provenance_mut::<u8>(address as usize);
     // SAFETY: the caller's promise.
     unsafe { copy_short(words.as_ptr().cast(), to, length.min(size_of_val(words))) };
+}
+
+#[cfg(test)]
+#[test]
+fn a_threads_id_is_the_kernels() {
+    let check = || assert_eq!(thread_id(), nix::unistd::gettid().as_raw() as u32);
+    check();
+    std::thread::spawn(check).join().unwrap();
 }

@@ -199,7 +199,7 @@ CASE(closing_a_device_with_live_objects, .on = BOTH, .vary = SRQ)
 	OK(ibv_close_device(b->context));
 }
 
-CASE(posting_after_setuid, .on = BOTH, .vary = EX, .stock_fails = BOTH)
+CASE(posting_after_setuid, .on = BOTH, .kernel_path = true, .vary = EX, .stock_fails = BOTH)
 {
 	PAIR();
 	OK(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){ 1 << 20, 1 << 20 }));

@@ -36,7 +36,7 @@ struct verbs_case {
 	int siw_min_linux; /* if siw needs a later one */
 	int min_library;   /* rdma-core's major version */
 	enum device stock_fails; /* where Debian 12's stock provider must fail this case */
-	bool kernel_path;  /* about the kernel's driver itself: not run on the direct device */
+	bool kernel_path;  /* about the kernel's driver itself, or needs root: not run on the direct device */
 	bool slow;	   /* only in `make test-all` */
 	bool like_stock;   /* must print what it prints under stock */
 	struct verbs_case *next;
