@@ -15,6 +15,9 @@ CASE(device_and_port, .on = BOTH, .like_stock = true)
 	EQUAL(d->node_guid, ibv_get_device_guid(context->device));
 	EQUAL(port.state, IBV_PORT_ACTIVE);
 	EQUAL(ibv_query_port(context, 2, &(struct ibv_port_attr){ 0 }), EINVAL);
+	if (!run.stock)
+		EQUAL(d->max_cqe, (1 << 22) - 1);
+	d->max_cqe = 0;
 
 	printf("%s, %d vectors, flags %lx, paging %lx %x\n", d->fw_ver, context->num_comp_vectors,
 	       device.device_cap_flags_ex, device.odp_caps.general_caps,

@@ -71,6 +71,9 @@ static void print_completions(struct side *s, struct ibv_cq *cq, int count)
 	for (struct ibv_wc *wc = all; wc < all + count; wc++) {
 		OK(wc->status);
 		EQUAL(wc->qp_num, s->qp->qp_num);
+		/* Stock sets this on every receive, and cards only on a datagram's. */
+		if (run.stock && !HEADER)
+			wc->wc_flags &= ~IBV_WC_GRH;
 		printf(" %lu:%d,%u,%x,%x", wc->wr_id, wc->opcode, wc->byte_len, wc->wc_flags,
 		       wc->wc_flags & IBV_WC_WITH_IMM ? wc->imm_data : 0);
 	}
