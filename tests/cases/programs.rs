@@ -231,11 +231,13 @@ fn more_of_librdmacm() -> [Exchange; 7] {
             "rstream -T v -S 100000 -C 10 -I 3 -s $PEER",
             "custom 97k 10 3",
         ),
-        // Older servers never end by themselves.
+        // Newer releases have other options, and older servers never end by themselves.
         Exchange::new(
             "cmtime",
-            "cmtime -c 100 >&2 & await test -e done",
-            "cmtime -c 100 -s $PEER; touch done",
+            "if [[ $(cmtime -h 2>&1 || :) == *controller* ]]; then cmtime -c 100 -L -C $ADDR -b $ADDR
+             else cmtime -c 100 & await test -e done; fi",
+            "if [[ $(cmtime -h 2>&1 || :) == *controller* ]]; then cmtime -c 100 -C $PEER -b $ADDR
+             else cmtime -c 100 -s $PEER; touch done; fi",
             "disconnect",
         ),
     ]

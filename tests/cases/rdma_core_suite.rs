@@ -11,8 +11,8 @@ chmod +x rdma
 PATH=$PWD:$PATH python3 "$ROOT/repo/tests/guest/rdma_core_suite.py"
 "#;
 
-/// Parts of the names of the tests that need the kernel itself.
-const KERNEL_ONLY: [&str; 0] = [];
+/// Parts of the names of the tests that need the kernel itself. This one skips itself without `CAP_NET_RAW`.
+const KERNEL_ONLY: [&str; 1] = ["test_create_ud_qp_with_privileged_qkey"];
 
 pub fn cases() -> Vec<Case> {
     let releases = [Release::Debian12, Release::Sid, Release::Debian13];
