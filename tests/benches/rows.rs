@@ -278,6 +278,8 @@ impl Load {
     const RXE: Self = Self(64 << 20, 10_000);
     /// siw is six times as fast as rxe.
     const SIW: Self = Self(256 << 20, 10_000);
+    /// The direct device in a guest. At rxe's load, it would be timed mostly as it warms up.
+    const DIRECT: Self = Self(512 << 20, 100_000);
     const HOST: Self = Self(4 << 30, 2_000_000);
 
     fn count(self, bytes: u32) -> u32 {
@@ -340,29 +342,36 @@ fn perftests(load: Load, options: &str) -> Vec<Row> {
 
 /// The direct device against stock on the kernel's, in one guest.
 fn direct() -> Vec<Row> {
-    let perftest = |test, bytes, options| perftest(Load::RXE, test, bytes, options);
+    let on_both = |test, bytes, options| {
+        let on_stock = perftest(Load::RXE, test, bytes, options).baseline.command;
+        perftest(Load::DIRECT, test, bytes, options).against(on_stock)
+    };
     let rows = [
-        perftest("write_bw", KIB_64, "").target(15.0),
-        perftest("read_bw", KIB_64, "").target(15.0),
-        perftest("send_bw", KIB_64, "").target(15.0),
-        perftest("send_bw", 64, "").target(20.0),
-        perftest("send_lat", 64, "").target(10.0),
-        perftest("write_bw", 64, "").target(5.0),
-        perftest("write_lat", 64, "").target(5.0),
-        perftest("send_bw", 1024, " -c UD").target(2.0),
-        perftest("send_lat", 64, " -c UD").target(2.0),
-        perftest("atomic_bw", 8, "").target(2.0),
-        perftest("atomic_lat", 8, "").target(2.0),
+        on_both("write_bw", KIB_64, "").target(15.0),
+        on_both("read_bw", KIB_64, "").target(15.0),
+        on_both("send_bw", KIB_64, "").target(15.0),
+        on_both("send_bw", 64, "").target(20.0),
+        on_both("send_lat", 64, "").target(10.0),
+        on_both("write_bw", 64, "").target(5.0),
+        on_both("write_lat", 64, "").target(5.0),
+        on_both("send_bw", 1024, " -c UD").target(2.0),
+        on_both("send_lat", 64, " -c UD").target(2.0),
+        on_both("atomic_bw", 8, "").target(2.0),
+        on_both("atomic_lat", 8, "").target(2.0),
         Row::new("rping", ("rping_round 1000".into(), US)).target(2.0),
         Row::new("connect", ("connections 200".into(), US)).target(2.0),
-        perftest("read_lat", 64, ""),
-        perftest("send_lat", 64, " -e"),
-        perftest("write_bw", 1 << 20, ""),
+        on_both("read_lat", 64, ""),
+        on_both("send_lat", 64, " -e"),
+        on_both("write_bw", 1 << 20, ""),
         Row::new("rping,60KiB", ("rping_round 200 -S 61440".into(), US)),
     ];
     let controls = LIFE_CYCLES.map(|arguments| verbs(arguments, US));
     let mut rows = Vec::from_iter(rows.into_iter().chain(controls).map(Row::direct));
-    let yama = perftest("write_bw", KIB_64, "").between(Server::Direct, Server::UnderYama, "yama");
+    let yama = perftest(Load::DIRECT, "write_bw", KIB_64, "").between(
+        Server::Direct,
+        Server::UnderYama,
+        "yama",
+    );
     rows.push(yama.target(1.0 / 3.0));
     rows
 }
