@@ -13,7 +13,7 @@ use crate::control::srq::Srq;
 use crate::driver::Driver;
 use crate::error::{Error, Result};
 use crate::explain;
-use crate::queues::{Sender, Side, WorkRequest};
+use crate::queues::{Draft, Sender, Side, WorkRequest};
 use crate::request::{Operands, Request};
 
 /// As on hardware, it may be null, and so may the list.
@@ -37,11 +37,13 @@ pub extern "C" fn post_send<'a, D: Driver>(
 }
 
 fn write_send<D: Driver>(qp: &Qp<D>, sender: &mut Sender<D>, wr: &SendWr) -> Result<()> {
-    match wr.request()? {
-        request @ Request {
-            operands: Operands::None | Operands::Remote { .. },
-            ..
-        } if wr.has_one_sge() => write_request(qp, sender, wr, request),
+    let request = wr.request()?;
+    match (request.operands, wr.only_sge()) {
+        (Operands::None | Operands::Remote { .. }, Some(sge)) => {
+            write_request(qp, sender, wr, request, |sender, draft| {
+                sender.set_sges(draft, &[sge])
+            })
+        }
         _ => write_any_send(qp, sender, wr),
     }
 }
@@ -49,7 +51,13 @@ fn write_send<D: Driver>(qp: &Qp<D>, sender: &mut Sender<D>, wr: &SendWr) -> Res
 /// Atomics, binds, lists and inline data are compiled apart, so that they take no registers from the rest.
 #[inline(never)]
 fn write_any_send<D: Driver>(qp: &Qp<D>, sender: &mut Sender<D>, wr: &SendWr) -> Result<()> {
-    write_request(qp, sender, wr, wr.request()?)
+    write_request(qp, sender, wr, wr.request()?, |sender, draft| {
+        let max_sge = sender.limits.max_sge;
+        match wr.inline_data(max_sge).transpose()? {
+            Some((length, parts)) => sender.set_inline(draft, length, parts),
+            None => sender.set_sges(draft, wr.sges(max_sge, "max_send_sge")?),
+        }
+    })
 }
 
 #[inline(always)] // for the gain, see `queues`
@@ -58,6 +66,7 @@ fn write_request<D: Driver>(
     sender: &mut Sender<D>,
     wr: &SendWr,
     request: Request,
+    set_data: impl FnOnce(&mut Sender<D>, &mut Draft) -> Result<()>,
 ) -> Result<()> {
     let mut draft = sender.begin(request)?;
     if draft.lacks_destination {
@@ -67,13 +76,7 @@ fn write_request<D: Driver>(
         sender.set_destination(&mut draft, ah.address(&qp.pd.context)?, qp_num, qkey)?;
     }
     if !draft.ignores_data {
-        let max_sge = sender.limits.max_sge;
-        if let Some(inline) = wr.inline_data(max_sge) {
-            let (length, parts) = inline?;
-            sender.set_inline(&mut draft, length, parts)?;
-        } else {
-            sender.set_sges(&mut draft, wr.sges(max_sge, "max_send_sge")?)?;
-        }
+        set_data(sender, &mut draft)?;
     }
     sender.finish(draft)
 }

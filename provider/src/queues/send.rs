@@ -159,7 +159,7 @@ impl<D: Driver> Sender<D> {
         self.ring.set_inline(std::iter::once(&value[..]), length)
     }
 
-    #[inline]
+    #[inline(always)] // for the gain, see `queues`
     pub fn finish(&mut self, draft: Draft) -> Result<()> {
         require!(
             !draft.lacks_destination,

@@ -106,8 +106,11 @@ macro_rules! work_requests {
 work_requests!(SendWr, RecvWr);
 
 impl SendWr {
-    pub fn has_one_sge(&self) -> bool {
-        self.0.num_sge == 1 && self.0.send_flags & IBV_SEND_INLINE == 0
+    /// Some for the usual request, which has one SGE and is not inline. Every send queue takes one.
+    pub fn only_sge(&self) -> Option<Sge> {
+        let is_usual = self.0.num_sge == 1 && self.0.send_flags & IBV_SEND_INLINE == 0;
+        // SAFETY: the program says that one SGE is there, unless the list is null.
+        is_usual.then(|| unsafe { self.0.sg_list.cast::<Sge>().as_ref() }.copied())?
     }
 
     #[inline(always)] // for the gain, see `queues`
