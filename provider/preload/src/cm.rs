@@ -51,14 +51,36 @@ pub unsafe fn as_command<'a>(bytes: *const u8, length: usize) -> Option<&'a [u8]
 /// The addresses in the command are null, or those of the caller's buffers.
 pub unsafe fn write(file: File, written: &[u8]) -> Result<()> {
     let (header, body) = Header::read_from_prefix(written).or(Err(Errno::INVAL))?;
+    let waits =
+        header.cmd == command::GET_EVENT && !fcntl_getfl(file.socket)?.contains(OFlags::NONBLOCK);
     loop {
         // SAFETY: the caller's promise.
-        match unsafe { submit(file, &header, body, written) } {
-            Err(Errno::AGAIN) if header.cmd == command::GET_EVENT => await_event(file)?,
-            Ok(()) if header.cmd == command::MIGRATE_ID => return refresh_old_file(body),
-            done => return done,
-        }
+        let result = match unsafe { submit(file, &header, body, written) } {
+            Err(Errno::AGAIN) if waits => match await_event(file) {
+                // Its number may be another file's by now.
+                Ok(()) if File::recognise(file.socket).is_none() => Err(Errno::BADF),
+                Ok(()) => continue,
+                failed => failed,
+            },
+            Ok(()) if header.cmd == command::MIGRATE_ID => refresh_old_file(body),
+            done => done,
+        };
+        return match result {
+            Err(errno) if waits && errno != Errno::INTR => Err(outlast_close(file, errno)),
+            done => done,
+        };
     }
+}
+
+/// The kernel's wait goes on when another thread closes the file, and `rping` relies on that as it
+/// exits. Ours is several system calls, of which the later ones fail.
+fn outlast_close(file: File, errno: Errno) -> Errno {
+    if File::recognise(file.socket).is_some() {
+        return errno;
+    }
+    // SAFETY: it takes nothing. It is a cancellation point, as the kernel's wait is.
+    unsafe { libc::pause() };
+    Errno::INTR
 }
 
 /// The file that an id has left must not stay readable for the events that went with it. Any
@@ -129,9 +151,6 @@ fn explain(reply: &[u8]) {
 /// Sleeps as the kernel's own wait does. libc's `recv` is a cancellation point, and unlike `poll`
 /// it goes on after a signal whose handler has `SA_RESTART`.
 fn await_event(file: File) -> Result<()> {
-    if fcntl_getfl(file.socket)?.contains(OFlags::NONBLOCK) {
-        return Err(Errno::AGAIN);
-    }
     let (socket, mut byte) = (file.socket.as_raw_fd(), 0_u8);
     // SAFETY: there is room for the one byte.
     match unsafe { libc::recv(socket, (&raw mut byte).cast(), 1, libc::MSG_PEEK) } {

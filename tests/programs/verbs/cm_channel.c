@@ -78,6 +78,25 @@ CASE(each_sleeping_thread_gets_an_event, .on = RXE)
 		OK(pthread_join(threads[i], NULL));
 }
 
+CASE(a_wait_outlasts_its_descriptor, .on = RXE)
+{
+	struct rdma_cm_id *id = routed_to(RDMA_PS_TCP, local(9));
+	struct rdma_event_channel *channel = id->channel;
+	OK(rdma_create_id(channel, &id, NULL, RDMA_PS_TCP));
+	pthread_t thread;
+	OK(pthread_create(&thread, NULL, take_an_event, channel));
+	NO_EVENT(id);
+	int first = channel->fd;
+	channel->fd = fcntl(first, F_DUPFD, 100);
+	OK(close(first));
+	union address to = local(9);
+	OK(rdma_resolve_addr(id, NULL, &to.any, RESOLVE_MS));
+	/* Time for the thread to wake, and to fail the case if its call does. */
+	usleep(100000);
+	pthread_cancel(thread);
+	OK(pthread_join(thread, NULL));
+}
+
 static void ignore(int signal)
 {
 	(void)signal;
