@@ -90,10 +90,10 @@ void resume_child(void)
 
 bool stops_or_speaks(void)
 {
-	int status = 0;
-	EVENTUALLY(waitpid(other, &status, WUNTRACED | WNOHANG) == other || readable(line, 0));
-	CHECK(!status || WIFSTOPPED(status));
-	return status;
+	/* A child that has spoken may have exited too, and is left for await_exit. */
+	siginfo_t stop = { 0 };
+	EVENTUALLY((!waitid(P_PID, other, &stop, WSTOPPED | WNOHANG) && stop.si_pid) || readable(line, 0));
+	return stop.si_pid;
 }
 
 #ifdef __x86_64__
