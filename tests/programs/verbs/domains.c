@@ -169,8 +169,11 @@ static int locks_to_receive_and_poll(struct ibv_pd *pd)
 	struct side *a = SIDE(), *b = SIDE(.pd = pd, .cq = MADE(cq_in(pd)));
 	struct ibv_wc wc;
 	connect_sides(a, b);
-	complete_receives(a, 0, 1);
-	RECEIVE(b, 1, 0, 100);
+	/* A post to an empty queue is checked once, some polls or some time later, under a lock. */
+	RECEIVE(b, 0, 0, 100);
+	for (int polls = 0; polls < 1000; polls++)
+		EQUAL(poll_some(b->recv_cq, 1, &wc), 0);
+	complete_receives(a, 1, 1);
 	locked_instructions = 0;
 	toggle_single_step();
 	RECEIVE(b, 2, 0, 100);
