@@ -2,7 +2,7 @@
 
 use crate::{
     check, doctor, environment::Choice, observe, run, rxe_cfg, sandbox, saved,
-    system::device::Driver,
+    system::driver::Driver,
 };
 use anyhow::Result;
 use clap::CommandFactory;
@@ -171,7 +171,7 @@ pub enum Internal {
         #[command(flatten)]
         tracing: observe::Tracing,
         #[command(flatten)]
-        program: run::Program,
+        program: crate::program::Program,
     },
     #[command(hide = true)]
     DirectDevice,

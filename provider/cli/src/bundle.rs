@@ -1,29 +1,34 @@
 //! The libraries that a command from `cargo install` carries in itself.
 
-use crate::{
-    cache,
-    library::{CHECK_HOOKS, FILE, PRELOAD},
-};
+use crate::cache;
 use anyhow::{Result, ensure};
 use nix::sys::statvfs::{FsFlags, statvfs};
 use std::{fs, path::PathBuf};
 
 #[cfg(bundled)]
-static CONTENTS: Option<[&[u8]; 3]> = Some([
-    include_bytes!(concat!(env!("LIBRARIES"), "/libferroce.so")),
-    include_bytes!(concat!(env!("LIBRARIES"), "/libferroce_preload.so")),
-    include_bytes!(concat!(env!("LIBRARIES"), "/libferroce_check.so")),
-]);
-#[cfg(not(bundled))]
-static CONTENTS: Option<[&[u8]; 3]> = None;
-
-/// The provider's file in this user's cache, with the preloads beside it.
-pub fn unpack() -> Result<Option<PathBuf>> {
-    let Some(contents) = CONTENTS else {
-        return Ok(None);
+macro_rules! files {
+    ($($name:literal),*) => {
+        &[$(($name, include_bytes!(concat!(env!("LIBRARIES"), "/", $name)))),*]
     };
-    let folder = cache::loadable("libraries", contents, |folder| {
-        for (name, bytes) in [FILE, PRELOAD, CHECK_HOOKS].into_iter().zip(contents) {
+}
+
+/// Each library's name and bytes.
+#[cfg(bundled)]
+static FILES: &[(&str, &[u8])] = files!(
+    "libferroce.so",
+    "libferroce_preload.so",
+    "libferroce_check.so"
+);
+#[cfg(not(bundled))]
+static FILES: &[(&str, &[u8])] = &[];
+
+/// The folder of this user's cache that holds them. None if the command carries none.
+pub fn unpack() -> Result<Option<PathBuf>> {
+    if FILES.is_empty() {
+        return Ok(None);
+    }
+    let folder = cache::loadable("libraries", FILES, |folder| {
+        for (name, bytes) in FILES {
             fs::write(folder.join(name), bytes)?;
         }
         Ok(())
@@ -33,5 +38,5 @@ pub fn unpack() -> Result<Option<PathBuf>> {
         "no library can be loaded from {}, which is mounted noexec\n  fix: set FERROCE_CACHE to another folder of yours",
         folder.display()
     );
-    Ok(Some(folder.join(FILE)))
+    Ok(Some(folder))
 }

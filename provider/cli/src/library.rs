@@ -31,7 +31,7 @@ impl Library {
             return Ok(Self(named.canonicalize()?));
         }
         if let Some(unpacked) = bundle::unpack()? {
-            return Ok(Self(unpacked));
+            return Ok(Self(unpacked.join(FILE)));
         }
         let program = env::current_exe().context("cannot read /proc/self/exe")?;
         let beside = program.parent().unwrap_or(Path::new("/"));

@@ -16,6 +16,7 @@ mod library;
 mod manage;
 mod observe;
 mod probe;
+mod program;
 mod run;
 mod rxe_cfg;
 mod sandbox;
@@ -32,7 +33,7 @@ use manage::Start;
 use nix::sys::signal::{SigHandler, Signal, signal};
 use saved::SavedList;
 use std::{env, path::Path, process::ExitCode};
-use system::{device::Driver, gid, interface};
+use system::{driver::Driver, gid, interface};
 
 fn main() -> ExitCode {
     let called_as = env::args_os().next().unwrap_or_default();

@@ -6,10 +6,11 @@ use crate::{
     saved::SavedList,
     system::{
         attribute,
-        device::{self, Device, Driver},
+        device::{self, Device},
+        driver::Driver,
         file_name,
-        interface::{self, Interface},
-        module,
+        interface::Interface,
+        module, rtnetlink,
     },
     verbs::mtu_code,
 };
@@ -119,7 +120,7 @@ fn print_table(only_device: Option<&str>, link_up_only: bool) -> Result<()> {
             "there is no rxe device {name}"
         );
     }
-    let mut interfaces = interface::list()?;
+    let mut interfaces = rtnetlink::interfaces()?;
     interfaces.sort_by(|a, b| a.name.cmp(&b.name));
     let mut table = TabWriter::new(io::stdout()).padding(2);
     writeln!(

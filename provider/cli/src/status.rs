@@ -6,10 +6,11 @@ use crate::{
     probe::{self, Failure, Opened},
     saved::{Entry, SavedList},
     system::{
-        device::{self, Device, Driver},
+        device::{self, Device},
+        driver::Driver,
         gid::{self, Gid},
-        interface::{self, Interface},
-        module, shell_word,
+        interface::Interface,
+        module, rtnetlink, shell_word,
     },
 };
 use anyhow::Result;
@@ -114,7 +115,7 @@ pub fn show(json: bool) -> Result<()> {
             .collect(),
         direct: direct::is_chosen().then(describe_direct),
         absent: list.unwrap_or_default().absent(&devices),
-        interfaces: interface::list()?,
+        interfaces: rtnetlink::interfaces()?,
     };
     if json {
         println!("{}", serde_json::to_string_pretty(&status)?);

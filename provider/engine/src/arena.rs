@@ -17,14 +17,10 @@ use std::sync::atomic::{
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use triomphe::Arc;
 
-use crate::{cq, key, qp, seat, vitals};
-
 pub const FIRST_SEGMENT: u64 = 64 << 20;
 pub const SEGMENTS: usize = 11;
 /// Where the table of keys starts. The seats are before it.
 pub const KEYS: u64 = 1 << 20;
-/// Where the device allocates records and rings.
-pub const HEAP: u64 = KEYS + key::COUNT as u64 * size_of::<key::Key>() as u64;
 
 /// The offsets that a segment covers.
 pub fn segment(number: usize) -> Range<u64> {
@@ -36,15 +32,6 @@ pub fn segment(number: usize) -> Range<u64> {
 ///
 /// The type is made of atomic integers only.
 pub unsafe trait Shared: Sync {}
-
-macro_rules! shared {
-    ($($name:ty),*) => {$(
-        // SAFETY: every field is an atomic integer, or a structure or array of them.
-        unsafe impl Shared for $name {}
-    )*};
-}
-shared!(U64, key::Key, cq::Cq, cq::Lane, cq::Cqe, vitals::Vitals);
-shared!(seat::Seats, qp::Qp, qp::Wqe, qp::ReceiveQueue, qp::Receive);
 
 macro_rules! relaxed {
     ($($name:ident($atomic:ty, $integer:ty)),*) => {$(
@@ -155,9 +142,10 @@ impl Arena {
         Some(unsafe { std::slice::from_raw_parts(start.cast().as_ptr(), count) })
     }
 
+    /// What lies before the keys.
     #[inline]
-    pub fn seats(&self) -> &seat::Seats {
-        const { assert!(size_of::<seat::Seats>() as u64 <= KEYS) };
+    pub(crate) fn header<T: Shared>(&self) -> &T {
+        const { assert!(size_of::<T>() as u64 <= KEYS && align_of::<T>() <= 4096) };
         // SAFETY: as in `get`; the first segment is always there.
         unsafe { &*self.first.as_ptr().cast() }
     }

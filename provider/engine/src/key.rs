@@ -7,6 +7,8 @@ use crate::sync::Published;
 
 /// A key is an index below this, and a low byte that tells its uses apart.
 pub const COUNT: u32 = 1 << 19;
+/// Where the table ends, and the device allocates records and rings.
+pub const TABLE_END: u64 = KEYS + COUNT as u64 * size_of::<Key>() as u64;
 
 /// A window's key, which is no local key.
 pub const WINDOW: u32 = 1;

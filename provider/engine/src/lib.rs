@@ -15,6 +15,7 @@ pub mod methods;
 mod models;
 pub mod plan;
 pub mod qp;
+mod records;
 pub mod requester;
 pub mod responder;
 pub mod seat;

@@ -32,6 +32,13 @@ pub struct Seats {
     pub atomics: Padded<ConsumerWord>,
 }
 
+impl Arena {
+    #[inline]
+    pub fn seats(&self) -> &Seats {
+        self.header()
+    }
+}
+
 #[repr(C, align(128))]
 pub struct Seat {
     pub turn: TurnWord,

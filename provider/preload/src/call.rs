@@ -134,7 +134,7 @@ fn exchange(
     // If it is closed, one of our own could get its number.
     named.map(rustix::io::fcntl_getfd).transpose()?;
     let [mem, maps] = match needs.space {
-        true => space::share(file)?,
+        true => space::share(file.socket)?,
         false => [None, None],
     };
     let send = |reply: Option<BorrowedFd>| {

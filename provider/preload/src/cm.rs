@@ -13,8 +13,8 @@ use rustix::io::{Errno, Result};
 use zerocopy::FromBytes;
 
 use crate::call::{call, part};
+use crate::errno::last_errno;
 use crate::file::File;
-use crate::launch::last_errno;
 use crate::scratch::with_buffer;
 use crate::settings;
 

@@ -16,8 +16,9 @@ use rustix::io::{Errno, Result, retry_on_intr};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketType};
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
-use crate::path::Path;
+use crate::errno::last_errno;
 use crate::scratch::Pages;
+use crate::stack_path::Path;
 use crate::{settings, valgrind};
 
 const STACK: usize = 64 << 10;
@@ -141,8 +142,4 @@ fn set_signal_mask(mask: u64) -> u64 {
         )
     };
     old
-}
-
-pub fn last_errno() -> Errno {
-    Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)
 }

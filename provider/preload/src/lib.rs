@@ -6,6 +6,7 @@
 
 mod call;
 mod cm;
+mod errno;
 mod file;
 mod hooks;
 mod launch;
@@ -18,6 +19,7 @@ mod path;
 mod scratch;
 mod settings;
 mod space;
+mod stack_path;
 mod valgrind;
 mod verbs;
 

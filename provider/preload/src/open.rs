@@ -68,7 +68,7 @@ fn connect(device: &SocketAddrUnix, kind: Kind, flags: c_int) -> Result<OwnedFd>
 
 fn greet(file: File, device: &SocketAddrUnix) -> Result<()> {
     net::connect(file.socket, device)?;
-    if space::peer(file)?.uid != geteuid().as_raw() {
+    if space::peer(file.socket)?.uid != geteuid().as_raw() {
         settings::log(
             "another user holds the direct device's address: use `ferroce run --private`",
         );

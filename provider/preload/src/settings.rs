@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 
 use ferroce_wire::launch;
 
-use crate::path::Path;
+use crate::stack_path::Path;
 
 pub struct Settings {
     /// Where the command laid out this library and its companions.

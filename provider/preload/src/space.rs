@@ -3,7 +3,7 @@
 
 use std::ffi::c_void;
 use std::mem::forget;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::atomic::{
     AtomicBool, AtomicI32, AtomicPtr, AtomicU64, AtomicUsize, Ordering::SeqCst,
@@ -16,8 +16,7 @@ use rustix::param::page_size;
 use rustix::process::{PTracer, Pid, getpid, set_ptracer};
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use crate::file::File;
-use crate::launch::last_errno;
+use crate::errno::last_errno;
 use crate::scratch::Pages;
 use crate::settings;
 
@@ -122,14 +121,14 @@ pub fn random() -> u64 {
 }
 
 /// The device's ids as this process sees them: its pid is zero from inside another namespace.
-pub fn peer(file: File) -> Result<libc::ucred> {
+pub fn peer(socket: BorrowedFd) -> Result<libc::ucred> {
     let (pid, uid, gid) = (0, u32::MAX, u32::MAX);
     let mut peer = libc::ucred { pid, uid, gid };
     let mut length = size_of_val(&peer) as libc::socklen_t;
     // SAFETY: the option is a `ucred`. rustix's own call cannot hold a pid of zero.
     let failed = unsafe {
         libc::getsockopt(
-            file.socket.as_raw_fd(),
+            socket.as_raw_fd(),
             libc::SOL_SOCKET,
             libc::SO_PEERCRED,
             (&raw mut peer).cast(),
@@ -144,8 +143,8 @@ pub fn peer(file: File) -> Result<libc::ucred> {
 }
 
 /// Lets the device in. Returns this process's `mem` and `maps`, as far as they open.
-pub fn share(file: File) -> Result<[Option<OwnedFd>; 2]> {
-    process()?.device.store(peer(file)?.pid, SeqCst);
+pub fn share(socket: BorrowedFd) -> Result<[Option<OwnedFd>; 2]> {
+    process()?.device.store(peer(socket)?.pid, SeqCst);
     grant();
     let open = |path, rights| fs::open(path, rights | OFlags::CLOEXEC, Mode::empty()).ok();
     Ok([

@@ -5,10 +5,11 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use triomphe::Arc;
 
 use super::Rxe;
-use super::completion::SharedCq;
-use super::large::{LargeCqs, Pacer, ShardLink, WorkQueue};
+use super::large::{LargeCqs, Pacer, ShardLink};
 use super::queue::{Queue, SharedQueue};
 use super::receive::ReceiveQueue;
+use super::shards::WorkQueue;
+use super::shared_cq::SharedCq;
 use super::wqe::SendQueue;
 use crate::abi::rxe::receive;
 use crate::driver::Attached;
@@ -109,7 +110,7 @@ impl Attachment {
     /// Called once the kernel has emptied the QP's queues.
     pub fn after_reset(&self) {
         if let Some(qp_num) = self.datagram_qp {
-            self.recv_cq.datagram_qps.skip_discarded(qp_num);
+            self.recv_cq.reader.datagram_qps.skip_discarded(qp_num);
         }
     }
 
@@ -125,6 +126,7 @@ impl Attachment {
     ) -> Result<()> {
         self.datagram_qp = Some(qp_num);
         self.recv_cq
+            .reader
             .datagram_qps
             .add(qp_num, self.id, receives, regions.clone())
     }
@@ -137,7 +139,7 @@ impl Drop for Attachment {
             self.large_cqs.remove_throttle(throttle);
         }
         if let Some(qp_num) = self.datagram_qp {
-            self.recv_cq.datagram_qps.remove(qp_num, self.id);
+            self.recv_cq.reader.datagram_qps.remove(qp_num, self.id);
         }
     }
 }

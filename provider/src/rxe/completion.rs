@@ -1,32 +1,21 @@
-//! Reads CQEs.
+//! Polls and resizes a CQ.
 
 use std::sync::Mutex;
 
 use triomphe::Arc;
 
+use super::cqe::{CqReader, CqRing, SIZE, purge};
 use super::datagram::DatagramQps;
-use super::large::{LargeCqs, Shards};
-use super::queue::Queue;
+use super::large::LargeCqs;
 use super::resizable::Resizable;
-use crate::abi::rxe::{WC_WITH_INVALIDATE, queue};
-use crate::abi::sys::{IBV_WC_GRH, IBV_WC_WITH_IMM, IBV_WC_WITH_INV};
+use super::shards::Shards;
+use super::shared_cq::SharedCq;
 use crate::abi::verbs::Completion;
-use crate::driver::{CompletionRing, DriverCq};
+use crate::driver::CompletionRing;
 use crate::error::Result;
 use crate::kernel::{CqSpec, Kernel};
-use crate::ring::{LocklessHeader, compact, locked};
+use crate::ring::{LocklessHeader, locked};
 use crate::rxe::KERNEL_MAX_CQE;
-
-const SIZE: usize = size_of::<Completion>();
-pub type CqRing = Queue<SIZE>;
-
-/// What a CQ's QPs, and pollers that hold no lock, use of it.
-pub struct SharedCq {
-    pub header: LocklessHeader<{ queue::DATA }>,
-    pub kernel: Kernel,
-    pub datagram_qps: DatagramQps,
-    pub shards: Mutex<Shards>,
-}
 
 pub struct Completions {
     queue: Resizable<SIZE>,
@@ -44,9 +33,11 @@ impl Completions {
         large_cqs: Arc<LargeCqs>,
     ) -> Result<(Self, Arc<SharedCq>)> {
         let shared = Arc::try_new(SharedCq {
-            header: LocklessHeader::new(queue.mapping().clone()),
-            kernel,
-            datagram_qps: DatagramQps::default(),
+            reader: CqReader {
+                header: LocklessHeader::new(queue.mapping().clone()),
+                kernel,
+                datagram_qps: DatagramQps::default(),
+            },
             shards: Mutex::new(Shards::new(spec)),
         })?;
         let ring = Self {
@@ -77,16 +68,17 @@ impl Completions {
             return Ok(true);
         }
         self.shared
+            .reader
             .header
             .replace(self.queue.recover()?.mapping())?;
-        self.shared.header.set_trusted(true);
+        self.shared.reader.header.set_trusted(true);
         self.is_one_ring = true;
         Ok(false)
     }
 
     #[cold]
     fn take_from_shards(&self) -> Result<Option<Completion>> {
-        locked(&self.shared.shards).take_one(&self.shared)
+        locked(&self.shared.shards).take_one(&self.shared.reader)
     }
 
     fn len(&mut self) -> Result<usize> {
@@ -101,7 +93,9 @@ impl CompletionRing for Completions {
     #[inline(always)] // for the gain, see `queues`
     fn take(&mut self, limit: usize, mut sink: impl FnMut(Completion)) -> Result<()> {
         if self.is_one_ring || !self.finish_resize()? {
-            self.shared.take_from(self.queue.last_mapped(), limit, sink);
+            self.shared
+                .reader
+                .take_from(self.queue.last_mapped(), limit, sink);
             return Ok(());
         }
         // One at a time, since handing `sink` to a call would keep its state out of registers above.
@@ -135,10 +129,10 @@ impl CompletionRing for Completions {
             EINVAL,
             "the CQ holds {held} completions, more than {entries}; poll them first"
         );
-        let (kernel, in_kernel) = (self.shared.kernel, entries.min(KERNEL_MAX_CQE));
+        let (kernel, in_kernel) = (self.shared.reader.kernel, entries.min(KERNEL_MAX_CQE));
         if in_kernel > self.queue.last_mapped().capacity() {
             self.is_one_ring = false;
-            self.shared.header.set_trusted(false);
+            self.shared.reader.header.set_trusted(false);
             let replace = |entries| kernel.resize_cq(handle, entries);
             let resized = self.queue.resize(kernel, in_kernel, replace);
             resized.and(self.finish_resize())?;
@@ -150,89 +144,5 @@ impl CompletionRing for Completions {
 impl Drop for Completions {
     fn drop(&mut self) {
         self.large_cqs.remove(&self.shared);
-    }
-}
-
-impl SharedCq {
-    /// Removes up to `limit` CQEs from one of the kernel's rings.
-    #[inline]
-    pub fn take_from(&self, queue: &CqRing, limit: usize, mut sink: impl FnMut(Completion)) {
-        let (producer, consumer) = queue.incoming();
-        let (first, slots) = (consumer.get(), queue.slots());
-        let count = limit.min(queue.distance(first, producer.get()) as usize);
-        if self.datagram_qps.any() {
-            self.set_packet_types(queue, first, count as u32);
-        }
-        for position in 0..count {
-            sink(translate(
-                slots
-                    .slot(first.wrapping_add(position as u32))
-                    .read::<0, _>(),
-            ));
-        }
-        consumer.advance(queue.wrap(first.wrapping_add(count as u32)));
-    }
-
-    /// Done in the ring and beforehand, so that the loop which copies CQEs makes no call.
-    #[cold]
-    fn set_packet_types(&self, queue: &CqRing, first: u32, count: u32) {
-        for slot in (0..count).map(|position| queue.slot(first.wrapping_add(position))) {
-            let cqe: Completion = slot.read::<0, _>();
-            if is_datagram(&cqe) {
-                let sl = self.datagram_qps.packet_type(cqe.qp_num, cqe.wr_id);
-                slot.write::<0, _>(Completion { sl, ..cqe });
-            }
-        }
-    }
-}
-
-#[inline]
-fn is_datagram(cqe: &Completion) -> bool {
-    cqe.src_qp != 0
-}
-
-/// The kernel numbers the flags in its own way, and sets `GRH` on every receive.
-#[inline]
-fn translate(cqe: Completion) -> Completion {
-    let invalidate = (cqe.wc_flags & WC_WITH_INVALIDATE) * (IBV_WC_WITH_INV / WC_WITH_INVALIDATE);
-    let grh = IBV_WC_GRH * u32::from(is_datagram(&cqe));
-    Completion {
-        wc_flags: cqe.wc_flags & IBV_WC_WITH_IMM | invalidate | grh,
-        pkey_index: 0,
-        slid: 0,
-        dlid_path_bits: 0,
-        padding: [0; 2],
-        ..cqe
-    }
-}
-
-/// Drops one QP's CQEs from one of the kernel's rings.
-pub fn purge(queue: &CqRing, qp_num: u32) {
-    let (producer, consumer) = queue.incoming();
-    let first = consumer.get();
-    let dropped = compact(
-        queue.distance(first, producer.get()),
-        |position| queue.slot(first.wrapping_add(position)),
-        |cqe| cqe.read::<0, Completion>().qp_num != qp_num,
-    );
-    consumer.advance(queue.wrap(first.wrapping_add(dropped)));
-}
-
-impl DriverCq for Arc<SharedCq> {
-    fn is_empty(&self) -> bool {
-        self.header
-            .are_equal::<{ queue::PRODUCER }, { queue::CONSUMER }>()
-    }
-
-    fn is_idle(&self) -> bool {
-        self.is_empty()
-    }
-
-    fn arm(&self, handle: u32, solicited_only: bool) -> Result<()> {
-        locked(&self.shards).arm(self.kernel, handle, solicited_only)
-    }
-
-    fn destroy_hidden(&self) -> Result<[u32; 2]> {
-        locked(&self.shards).destroy_hidden(self.kernel)
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{
     finding::{Finding, Kind},
-    memory::remote_right,
+    rights::remote_right,
 };
 use crate::observe::job::{Job, Moment};
 use ferroce_abi::sys::*;

@@ -3,6 +3,7 @@
 use super::{
     connections::{Connections, QpId},
     finding::{Finding, Kind},
+    rights::{remote_right, right_name},
 };
 use crate::observe::job::{Job, Live, Moment, Posted};
 use ferroce_abi::{names, sys::*};
@@ -58,25 +59,6 @@ fn pd_handle(job: &Job, process: usize, pd: Id) -> Option<u32> {
         Object::Pd { handle } => Some(handle),
         _ => None,
     }
-}
-
-fn right_name(right: u32) -> &'static str {
-    match right {
-        IBV_ACCESS_LOCAL_WRITE => "IBV_ACCESS_LOCAL_WRITE",
-        IBV_ACCESS_REMOTE_READ => "IBV_ACCESS_REMOTE_READ",
-        IBV_ACCESS_REMOTE_ATOMIC => "IBV_ACCESS_REMOTE_ATOMIC",
-        _ => "IBV_ACCESS_REMOTE_WRITE",
-    }
-}
-
-/// What the peer has to allow a request that names its memory, and the name of that.
-pub fn remote_right(request: &Request) -> (u32, &'static str) {
-    let right = match request.opcode {
-        Some(IBV_WR_RDMA_READ) => IBV_ACCESS_REMOTE_READ,
-        _ if request.fills_buffers() => IBV_ACCESS_REMOTE_ATOMIC,
-        _ => IBV_ACCESS_REMOTE_WRITE,
-    };
-    (right, right_name(right))
 }
 
 /// The use of one buffer by a request that is being posted.

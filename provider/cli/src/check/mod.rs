@@ -7,6 +7,7 @@ mod memory;
 mod objects;
 mod queues;
 mod report;
+mod rights;
 mod symbols;
 mod waits;
 
@@ -14,7 +15,7 @@ use crate::{
     environment::{Choice, Environment},
     library::Library,
     observe::{self, Tracing},
-    run::Program,
+    program::Program,
 };
 use anyhow::{Context, Result};
 use checker::Checker;

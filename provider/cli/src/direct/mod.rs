@@ -6,7 +6,8 @@ pub mod process;
 mod sysfs;
 
 use crate::system::{
-    device::{self, Driver},
+    device::{self},
+    driver::Driver,
     gid::Gid,
 };
 use std::{

@@ -9,7 +9,8 @@ use crate::{
     environment::Environment,
     probe,
     system::{
-        device::{self, Device, Driver},
+        device::{self, Device},
+        driver::Driver,
         gid::{self, Gid},
         own_command,
     },

@@ -4,7 +4,8 @@ use super::{Finding, any_problem, exercise, provider};
 use crate::{
     status,
     system::{
-        device::{self, Device, Driver},
+        device::{self, Device},
+        driver::Driver,
         gid::{self, Gid},
         interface::Interface,
         shell_word,

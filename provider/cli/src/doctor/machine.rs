@@ -6,16 +6,17 @@ use crate::{
     saved::{self, Entry, SavedList},
     status,
     system::{
-        device::{self, Device, Driver},
+        device::{self, Device},
+        driver::Driver,
         interface::{self, Interface},
-        module, shell_word,
+        module, rtnetlink, shell_word,
     },
 };
 use anyhow::Result;
 
 pub fn examine(only: Option<&str>) -> Result<Vec<Finding>> {
     let devices = only.map_or_else(device::list, |name| Ok(vec![device::find(name)?]))?;
-    let interfaces = interface::list()?;
+    let interfaces = rtnetlink::interfaces()?;
     let mut findings = Vec::new();
     let no_driver = !Driver::ALL.iter().any(|driver| module::has_driver(*driver));
     if interface::in_namespace() {

@@ -6,11 +6,7 @@ use super::{
     transfer::{self, Control, LARGE, SMALL},
 };
 use crate::{
-    system::{
-        device::{Device, Driver},
-        gid::Gid,
-        shell_word,
-    },
+    system::{device::Device, driver::Driver, gid::Gid, shell_word},
     verbs::Context,
 };
 use anyhow::{Context as _, Result};

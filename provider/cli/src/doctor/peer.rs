@@ -10,7 +10,8 @@ use super::{
 };
 use crate::{
     system::{
-        device::{self, Device, Driver},
+        device::{self, Device},
+        driver::Driver,
         gid::Gid,
     },
     verbs::Context,

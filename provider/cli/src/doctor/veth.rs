@@ -4,12 +4,7 @@
 //! requests included, so the move to RTR times out.
 
 use super::Finding;
-use crate::system::{
-    attribute,
-    device::{Device, Driver},
-    interface::Interface,
-    shell_word,
-};
+use crate::system::{attribute, device::Device, driver::Driver, interface::Interface, shell_word};
 
 const STRICT_FILTER: u8 = 1;
 

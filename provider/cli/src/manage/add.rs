@@ -8,16 +8,17 @@ use super::{
 use crate::{
     saved::{self, Entry, SavedList},
     system::{
-        device::{self, Device, Driver},
+        device::{self, Device},
+        driver::Driver,
         interface::{self, Interface},
-        module, shell_word,
+        module, rtnetlink, shell_word,
     },
 };
 use anyhow::{Result, bail, ensure};
 
 /// Returns the device, and whether it is new.
 pub fn add(netdev: &str, driver: Driver, name: Option<&str>, save: bool) -> Result<(Device, bool)> {
-    let interface = interface::find(netdev)?;
+    let interface = rtnetlink::find_interface(netdev)?;
     let _lock = lock("adding a device")?;
     // The list is the host's: a namespace and its interfaces are gone after a reboot.
     let save = save && !interface::in_namespace();
@@ -51,7 +52,7 @@ fn remember(
     interface: &Interface,
     netdev: &str,
 ) -> Result<()> {
-    let interfaces = interface::list()?;
+    let interfaces = rtnetlink::interfaces()?;
     let outdated = |entry: &Entry| entry.predates_rename(device, &interfaces);
     let replaced = list.entries().into_iter().find(outdated);
     list.forget(outdated);

@@ -2,7 +2,8 @@
 
 use super::{KERNEL_TIMEOUT, delete::delete};
 use crate::system::{
-    device::{self, Device, Driver},
+    device::{self, Device},
+    driver::Driver,
     interface::{self, Interface},
     module, rtnetlink, wait_for,
 };

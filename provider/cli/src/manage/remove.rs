@@ -7,8 +7,9 @@ use super::{
 use crate::{
     saved::{Entry, SavedList},
     system::{
-        device::{self, Device, Driver},
-        interface, module,
+        device::{self, Device},
+        driver::Driver,
+        interface, module, rtnetlink,
     },
 };
 use anyhow::{Result, bail};
@@ -22,7 +23,7 @@ pub fn remove(target: &str, drivers: &[Driver], forget: bool) -> Result<Vec<Stri
     } else {
         SavedList::default()
     };
-    let interfaces = interface::list()?;
+    let interfaces = rtnetlink::interfaces()?;
     let mut devices = own_devices(drivers)?;
     let existing = describe(&devices);
     let is_device = device::name_in_use(target) || list.owner_of(target).is_some();

@@ -7,7 +7,7 @@ use super::{
 use crate::{
     saved::{self, Entry, SavedList},
     system::{
-        device::Driver,
+        driver::Driver,
         interface::{self, Interface},
         module, rtnetlink,
     },
@@ -34,7 +34,7 @@ pub fn start(drivers: &[Driver], mode: Start) -> Result<()> {
     } else {
         list.line_errors()
     };
-    let interfaces = interface::list()?;
+    let interfaces = rtnetlink::interfaces()?;
     let mut entries = list.entries();
     // Two lines may give one interface by different names. The first counts.
     let counts = |entry: &Entry| {

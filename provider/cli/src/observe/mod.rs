@@ -6,7 +6,7 @@ mod trace;
 
 use crate::{
     environment::Environment,
-    run::{self, Program},
+    program::{Program, failed_start},
     system::keep_ignored_signals,
 };
 use anyhow::{Context, Result};
@@ -101,7 +101,7 @@ pub fn supervise(
     let mut child = match signals.spawn(keep_ignored_signals(&mut command)) {
         Ok(child) => child,
         Err(error) => {
-            let (message, status) = run::failed_start(&program.command[0], &error);
+            let (message, status) = failed_start(&program.command[0], &error);
             eprint!("{message}");
             let signal = None;
             return Ok(Outcome {

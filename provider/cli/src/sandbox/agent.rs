@@ -2,7 +2,8 @@
 
 use super::channel::{self, Frame, Job};
 use crate::{
-    direct, manage, observe, run,
+    direct, manage, observe,
+    program::failed_start,
     system::{attribute, entries, interface, module, rtnetlink, wait_for},
 };
 use anyhow::{Context, Result};
@@ -120,8 +121,8 @@ fn add_interface(name: &str, address: Ipv4Addr) -> Result<interface::Interface> 
     // udev would replace a random hardware address, and GID 0 with it, under a running program.
     let [a, b, c, d] = address.octets();
     rtnetlink::add_dummy(name, 9000, [2, 0, a, b, c, d])?;
-    rtnetlink::add_address(&interface::find(name)?, address, 24)?;
-    interface::find(name)
+    rtnetlink::add_address(&rtnetlink::find_interface(name)?, address, 24)?;
+    rtnetlink::find_interface(name)
 }
 
 /// virtme-ng gives the host name loopback addresses, for which the kernel finds no RDMA device.
@@ -214,7 +215,7 @@ fn run_program(job: &Job, host: &Host, port: File) -> Result<u8> {
     let mut child = match started {
         Ok(child) => child,
         Err(error) => {
-            let (message, status) = run::failed_start(&job.command[0], &error);
+            let (message, status) = failed_start(&job.command[0], &error);
             host.send(Frame::Errors, message.as_bytes());
             return Ok(status);
         }

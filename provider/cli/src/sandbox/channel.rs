@@ -1,6 +1,6 @@
 //! What passes between `ferroce sandbox` and its agent in the guest.
 
-use crate::{library::Library, system::device::Driver};
+use crate::{library::Library, system::driver::Driver};
 use serde::{Deserialize, Serialize};
 use std::{
     ffi::OsString,

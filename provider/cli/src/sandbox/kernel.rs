@@ -5,7 +5,7 @@ use super::{
     cache::cached,
     children::{command, finish},
 };
-use crate::system::{device::Driver, distribution::Distribution, entries, file_name, module};
+use crate::system::{distribution::Distribution, driver::Driver, entries, file_name, module};
 use anyhow::{Context, Result, ensure};
 use std::{
     fs::{self, File},

@@ -18,8 +18,8 @@ use crate::{
     environment::Environment,
     library::{self, Library},
     observe::Tracing,
-    run::Program,
-    system::device::Driver,
+    program::Program,
+    system::driver::Driver,
 };
 use accelerator::Accelerator;
 use anyhow::{Context, Result, bail};

@@ -1,9 +1,6 @@
 //! One line of the saved list.
 
-use crate::system::{
-    device::{Device, Driver},
-    interface::Interface,
-};
+use crate::system::{device::Device, driver::Driver, interface::Interface};
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use serde::Serialize;

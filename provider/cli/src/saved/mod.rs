@@ -5,9 +5,7 @@ mod entry;
 pub use entry::{Entry, check_netdev, device_name};
 
 use crate::system::{
-    device::{Device, Driver},
-    interface::Interface,
-    read_if_present, write_atomically,
+    device::Device, driver::Driver, interface::Interface, read_if_present, write_atomically,
 };
 use anyhow::{Result, ensure};
 use entry::parse;

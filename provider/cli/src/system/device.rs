@@ -1,52 +1,25 @@
 //! The kernel's software RDMA devices.
 
 use super::{
-    attribute, entries, file_name,
+    attribute,
+    driver::Driver,
+    entries, file_name,
     gid::{self, Gid},
-    interface::{self, Interface},
+    interface::Interface,
     netlink::Reply,
     nldev::{Request, number, text},
+    rtnetlink,
 };
 use anyhow::{Context, Result};
 use ferroce_abi::sys;
-use serde::{Deserialize, Serialize};
 use std::{
-    fmt, io,
+    io,
     net::IpAddr,
     path::{Path, PathBuf},
 };
 
 const CLASS: &str = "/sys/class/infiniband";
 pub const CONNECTION_NODE: &str = "/dev/infiniband/rdma_cm";
-
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Driver {
-    /// Soft-RoCE: RoCE v2 over UDP
-    Rxe,
-    /// SoftiWARP: iWARP over TCP
-    Siw,
-}
-
-impl Driver {
-    pub const ALL: [Self; 2] = [Self::Rxe, Self::Siw];
-
-    pub fn module(self) -> &'static str {
-        match self {
-            Self::Rxe => "rdma_rxe",
-            Self::Siw => "siw",
-        }
-    }
-}
-
-impl fmt::Display for Driver {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(match self {
-            Self::Rxe => "rxe",
-            Self::Siw => "siw",
-        })
-    }
-}
 
 #[derive(Clone, Debug)]
 pub struct Device {
@@ -65,7 +38,7 @@ pub fn list() -> Result<Vec<Device>> {
     if !Path::new(CLASS).exists() {
         return Ok(Vec::new());
     }
-    let interfaces = interface::list()?;
+    let interfaces = rtnetlink::interfaces()?;
     let all = Request::new(sys::RDMA_NLDEV_CMD_GET).dump();
     let all = all.context("cannot list the RDMA devices")?;
     let describe = |reply: &Reply| {

@@ -1,7 +1,6 @@
 //! Network interfaces of this network namespace.
 
-use super::{device::Driver, rtnetlink, shell_word};
-use anyhow::{Context, Result};
+use super::{driver::Driver, shell_word};
 use serde::Serialize;
 use std::{net::IpAddr, path::Path};
 
@@ -29,18 +28,6 @@ pub struct Interface {
     pub carrier: bool,
     pub mtu: u32,
     pub addresses: Vec<IpAddr>,
-}
-
-pub fn list() -> Result<Vec<Interface>> {
-    rtnetlink::interfaces().context("cannot list the network interfaces")
-}
-
-pub fn find(name: &str) -> Result<Interface> {
-    let all = list()?;
-    let found = all.iter().find(|interface| interface.is_called(name));
-    found
-        .cloned()
-        .with_context(|| not_found_message(name, &all))
 }
 
 pub fn not_found_message(name: &str, all: &[Interface]) -> String {

@@ -2,6 +2,7 @@
 
 pub mod device;
 pub mod distribution;
+pub mod driver;
 mod files;
 pub mod gid;
 pub mod holders;

@@ -1,6 +1,6 @@
 //! Kernel modules.
 
-use super::{device::Driver, distribution::Distribution, find_program};
+use super::{distribution::Distribution, driver::Driver, find_program};
 use anyhow::{Context, Result, bail, ensure};
 use std::{
     fs,

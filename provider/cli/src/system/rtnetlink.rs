@@ -1,9 +1,10 @@
 //! Reading and changing network interfaces through rtnetlink.
 
 use super::{
-    interface::Interface,
+    interface::{Interface, not_found_message},
     netlink::{self, Reply},
 };
+use anyhow::{Context, Result};
 use netlink_packet_core::{Emitable, NLM_F_CREATE, NLM_F_DUMP, Parseable, ParseableParametrized};
 use netlink_packet_route::{
     AddressFamily, RouteNetlinkMessage as Message,
@@ -22,7 +23,19 @@ fn request(message: Message, flags: u16) -> io::Result<Vec<Reply>> {
     netlink::request(NETLINK_ROUTE, message, flags)
 }
 
-pub(super) fn interfaces() -> io::Result<Vec<Interface>> {
+pub fn interfaces() -> Result<Vec<Interface>> {
+    dump_interfaces().context("cannot list the network interfaces")
+}
+
+pub fn find_interface(name: &str) -> Result<Interface> {
+    let all = interfaces()?;
+    let found = all.iter().find(|interface| interface.is_called(name));
+    found
+        .cloned()
+        .with_context(|| not_found_message(name, &all))
+}
+
+fn dump_interfaces() -> io::Result<Vec<Interface>> {
     let links = request(Message::GetLink(LinkMessage::default()), NLM_F_DUMP)?;
     let mut interfaces: Vec<_> = links.iter().filter_map(parse_link).collect();
     interfaces.sort_by_key(|interface| interface.index);

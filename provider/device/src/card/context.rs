@@ -1,5 +1,6 @@
 //! An open device, which a process and its children share.
 
+use std::any::Any;
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, VecDeque};
 use std::os::fd::OwnedFd;
@@ -12,8 +13,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::events::EventFile;
 use super::heap::Heap;
-use super::memory::Keyed;
-use super::{Card, Cq, Kind};
+use super::{Card, Kind};
 use crate::os::space::Space;
 use crate::{Result, os};
 
@@ -27,8 +27,8 @@ pub struct Context {
     /// Where events go whose object names no file.
     pub first_async_file: RefCell<Option<Rc<EventFile>>>,
     spaces: RefCell<Vec<Rc<Space>>>,
-    /// What has each index in the table of keys.
-    pub(super) keyed: RefCell<FxHashMap<u32, Keyed>>,
+    /// The region or window that has each index in the table of keys.
+    pub(super) keyed: RefCell<FxHashMap<u32, Rc<dyn Any>>>,
     /// The last key of each index that is free, the longest free first.
     pub(super) free_keys: RefCell<VecDeque<u32>>,
     pub(super) key_blocks: RefCell<Vec<u32>>,
@@ -41,7 +41,7 @@ pub struct Context {
     pub(super) produces_for: RefCell<FxHashSet<u32>>,
     /// Its memory may take atomics through another context too.
     pub(super) shares_atomics: Cell<bool>,
-    closing: Cell<bool>,
+    pub(super) closing: Cell<bool>,
 }
 
 impl Context {
@@ -99,52 +99,6 @@ impl Card {
         });
         self.contexts.insert(context.id, context.clone());
         Ok(context)
-    }
-
-    /// The last descriptor was closed, perhaps by the death of its process.
-    pub fn close_context(&mut self, context: &Rc<Context>) {
-        context.closing.set(true);
-        for handle in context.handles(Kind::Qp) {
-            if let Ok(qp) = self.objects.get::<super::Qp>(context, handle) {
-                qp.record.version.set(0);
-            }
-        }
-        self.revoke_turns(context);
-        for kind in Kind::ALL {
-            for handle in context.handles(kind) {
-                // Nothing refuses while its context is closing.
-                let _ = self.destroy(context, kind, handle);
-            }
-        }
-        for handle in context.produces_for.take() {
-            self.objects
-                .find::<Cq>(handle)
-                .inspect(|cq| cq.retire_lanes_of(context.id));
-        }
-        for host in context
-            .hosts
-            .take()
-            .values()
-            .filter_map(|id| self.contexts.get(id))
-        {
-            host.visitors.borrow_mut().remove(&context.id);
-        }
-        for visitor in context
-            .visitors
-            .take()
-            .iter()
-            .filter_map(|id| self.contexts.get(id))
-        {
-            visitor.hosts.borrow_mut().remove(&context.serial);
-        }
-        for block in context.key_blocks.take() {
-            self.key_blocks.give_back(block);
-        }
-        self.forget_atomic_rights(context);
-        self.event_files.forget(context.id);
-        context.heap.discard_all();
-        self.contexts.remove(&context.id);
-        self.context_ids.give_back(context.id);
     }
 
     /// A context may map its own arena, and those to which it has a route. Also gives the count

@@ -15,7 +15,7 @@ use rustc_hash::FxHashMap;
 
 use super::events::Events;
 use super::heap::{Owned, RingBlock};
-use super::{Card, Context, Kind, Qp, limits};
+use super::{Card, Context, Kind, Object, limits};
 use crate::{Result, require};
 
 /// A sender's lane for receives holds no more, and beyond it the device takes over. The other
@@ -42,7 +42,7 @@ pub struct Lane {
 pub struct Cq {
     pub(super) context: Rc<Context>,
     pub record: Owned<cq::Cq>,
-    handle: u32,
+    pub(super) handle: u32,
     /// How many CQs its context had before it.
     pub(super) ordinal: u32,
     pub capacity: Cell<u32>,
@@ -55,6 +55,10 @@ pub struct Cq {
     async_events: Events,
     /// The overflow was reported, and no completion has fitted since.
     overflowing: Cell<bool>,
+}
+
+impl Object for Cq {
+    const KIND: Kind = Kind::Cq;
 }
 
 impl Cq {
@@ -292,12 +296,6 @@ impl Card {
                 .set(cq.completion_events.has_file().into());
             Ok(cq)
         })
-    }
-
-    /// The lane that the seat of `qp` fills.
-    pub(super) fn lane_for(&self, cq: &Cq, queue: Queue, qp: &Qp) -> Result<Rc<Lane>> {
-        qp.context.produces_for.borrow_mut().insert(cq.handle);
-        cq.lane(qp.holder(), queue)
     }
 
     pub(super) fn destroy_cq(&self, cq: &Cq) -> [u32; 2] {

@@ -5,7 +5,8 @@ use std::ops::{Deref, Range};
 use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 
-use ferroce_engine::arena::{self, HEAP, SEGMENTS, Shape, Shared};
+use ferroce_engine::arena::{self, SEGMENTS, Shape, Shared};
+use ferroce_engine::key::TABLE_END;
 use ferroce_engine::{Arena, Record};
 use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
@@ -87,7 +88,7 @@ impl Heap {
         Ok(Self {
             arena: Arena::new(file.as_fd()).map_err(os::errno)?.into(),
             file,
-            tops: std::array::from_fn(|number| arena::segment(number).start.max(HEAP).into()),
+            tops: std::array::from_fn(|number| arena::segment(number).start.max(TABLE_END).into()),
             free: RefCell::default(),
             retired: RefCell::default(),
         })

@@ -1,21 +1,30 @@
 //! The verbs objects of every context, and the work that their programs leave to the device.
 
+mod ah;
 mod atomics;
 mod context;
 mod copy;
 mod cq;
+mod destroy;
 pub mod events;
 mod heap;
+mod keys;
+mod kind;
 pub mod limits;
-mod memory;
+mod multicast;
 mod numbers;
 mod objects;
+mod pd;
 mod qp;
+mod qp_state;
 mod receives;
+mod region;
+mod registration;
 mod requester;
 mod revoke;
 mod route;
 mod schedule;
+mod wait;
 mod windows;
 
 use std::os::fd::{AsFd, OwnedFd};
@@ -27,15 +36,17 @@ use ferroce_engine::vitals::Vitals;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use rustc_hash::FxHashMap;
 
+pub use self::ah::Ah;
 pub use self::context::Context;
 pub use self::cq::Cq;
 use self::events::EventFiles;
-pub use self::memory::{Ah, Pd, Region};
+pub use self::kind::{Kind, Object};
 use self::numbers::Numbers;
 use self::objects::Objects;
-pub use self::objects::{Kind, Object};
+pub use self::pd::Pd;
 pub use self::qp::{NewQp, Qp};
 pub use self::receives::Srq;
+pub use self::region::Region;
 use self::schedule::Schedule;
 pub use self::windows::Window;
 use crate::Result;

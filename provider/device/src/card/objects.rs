@@ -7,41 +7,8 @@ use std::rc::Rc;
 use nix::errno::Errno;
 use rustc_hash::FxHashMap;
 
-use super::{Ah, Card, Context, Cq, Pd, Qp, Region, Srq, Window, limits};
+use super::{Context, Kind, Object, limits};
 use crate::{Result, require};
-
-/// In the order in which a closing context destroys them.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
-    Qp,
-    Window,
-    Ah,
-    Srq,
-    Cq,
-    Region,
-    Pd,
-}
-
-impl Kind {
-    pub const ALL: [Self; 7] = [
-        Self::Qp,
-        Self::Window,
-        Self::Ah,
-        Self::Srq,
-        Self::Cq,
-        Self::Region,
-        Self::Pd,
-    ];
-}
-
-pub trait Object: Any {
-    const KIND: Kind;
-}
-
-macro_rules! objects {
-    ($($name:ident),*) => { $(impl Object for $name { const KIND: Kind = Kind::$name; })* };
-}
-objects!(Qp, Window, Ah, Srq, Cq, Region, Pd);
 
 #[derive(Default)]
 pub struct Objects {
@@ -73,6 +40,12 @@ impl Objects {
         Ok((handle, object))
     }
 
+    pub(super) fn remove(&mut self, context: &Context, kind: Kind, handle: u32) {
+        self.all.remove(&handle);
+        self.free.insert(handle);
+        context.handles[kind as usize].borrow_mut().remove(&handle);
+    }
+
     pub fn get<T: Object>(&self, context: &Context, handle: u32) -> Result<Rc<T>> {
         let found = self
             .all
@@ -88,33 +61,8 @@ impl Objects {
     }
 
     /// EBUSY if another object holds it.
-    fn unused<T: Object>(&self, context: &Context, handle: u32) -> Result<Rc<T>> {
+    pub(super) fn unused<T: Object>(&self, context: &Context, handle: u32) -> Result<Rc<T>> {
         let object = self.get::<T>(context, handle)?;
         require(Rc::strong_count(&object) == 2, Errno::EBUSY).map(|()| object)
-    }
-}
-
-impl Card {
-    /// Returns how many events the program has read of it, in the order that uverbs gives them.
-    pub fn destroy(&mut self, context: &Rc<Context>, kind: Kind, handle: u32) -> Result<[u32; 2]> {
-        let objects = &self.objects;
-        let events = match kind {
-            Kind::Pd => objects.unused::<Pd>(context, handle).map(|_| [0; 2])?,
-            Kind::Ah => objects.get::<Ah>(context, handle).map(|_| [0; 2])?,
-            Kind::Srq => [objects.unused::<Srq>(context, handle)?.events.retract(), 0],
-            Kind::Cq => self.destroy_cq(&*objects.unused::<Cq>(context, handle)?),
-            Kind::Region => self
-                .deregister(&*objects.get::<Region>(context, handle)?)
-                .map(|()| [0; 2])?,
-            Kind::Window => self.destroy_window(&*objects.get::<Window>(context, handle)?),
-            Kind::Qp => [self.destroy_qp(&objects.get::<Qp>(context, handle)?)?, 0],
-        };
-        self.objects.all.remove(&handle);
-        self.objects.free.insert(handle);
-        context.handles[kind as usize].borrow_mut().remove(&handle);
-        if !context.is_closing() {
-            self.reclaim(context);
-        }
-        Ok(events)
     }
 }

@@ -1,11 +1,10 @@
-//! Queue pairs: their life, their attributes and their states.
+//! Queue pairs, from creation to destruction.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use ferroce_abi::sys::*;
-use ferroce_abi::transitions;
 use ferroce_engine::qp::{self, Wqe};
 use ferroce_engine::requester::Request;
 use ferroce_engine::seat::{self, DEVICE, SEATS};
@@ -13,11 +12,9 @@ use nix::errno::Errno;
 
 use super::events::Events;
 use super::heap::{Owned, RingBlock};
-use super::memory::is_multicast;
 use super::receives::ReceiveQueue;
-use super::requester::Wait;
-use super::schedule::Standing;
-use super::{Card, Context, Cq, Pd, Srq, limits};
+use super::wait::Wait;
+use super::{Card, Context, Cq, Kind, Object, Pd, Srq, limits};
 use crate::os::space::Space;
 use crate::{Result, require};
 
@@ -28,7 +25,7 @@ pub struct Qp {
     /// The process that made it.
     pub(super) space: Rc<Space>,
     pub record: Owned<qp::Qp>,
-    ring: RingBlock,
+    pub(super) ring: RingBlock,
     pub number: u32,
     pub(super) qp_type: u32,
     pub(super) seat: u32,
@@ -47,9 +44,23 @@ pub struct Qp {
     /// are so linked, the responder's packet number is the requester's.
     pub(super) responder: Cell<Option<u32>>,
     pub(super) requester: Cell<Option<u32>>,
-    groups: RefCell<Vec<([u8; 16], u16)>>,
+    pub(super) groups: RefCell<Vec<([u8; 16], u16)>>,
     pub(super) wait: Cell<Option<Wait>>,
-    pub(super) standing: Standing,
+    pub(super) scheduling: Scheduling,
+}
+
+impl Object for Qp {
+    const KIND: Kind = Kind::Qp;
+}
+
+/// A QP's part in the schedule.
+#[derive(Default)]
+pub struct Scheduling {
+    pub(super) active: Cell<bool>,
+    pub(super) watched: Cell<bool>,
+    pub(super) retry: Cell<Option<Instant>>,
+    /// Where its send queue was when the device last looked, and since when.
+    pub(super) seen: Cell<Option<((u32, u32), Instant)>>,
 }
 
 pub struct NewQp {
@@ -95,7 +106,11 @@ impl Qp {
 
     /// Runs `work` while no program can execute its requests. EINTR, which has the caller ask
     /// again, if one is in a long turn or is stopped in one.
-    fn while_held<T>(&self, card: &mut Card, work: impl FnOnce(&mut Card) -> T) -> Result<T> {
+    pub(super) fn while_held<T>(
+        &self,
+        card: &mut Card,
+        work: impl FnOnce(&mut Card) -> T,
+    ) -> Result<T> {
         let (queue, deadline) = (
             &self.record.send,
             Instant::now() + Duration::from_micros(200),
@@ -111,13 +126,6 @@ impl Qp {
         queue.executor.release();
         Ok(result)
     }
-}
-
-/// Takes each attribute that the mask names.
-macro_rules! apply {
-    ($change:ident => $to:expr; $($bit:ident: $($field:ident),+;)*) => {$(
-        if $change.attr_mask & $bit != 0 { $($to.$field = $change.$field;)+ }
-    )*};
 }
 
 impl Card {
@@ -188,7 +196,7 @@ impl Card {
             requester: Cell::default(),
             groups: RefCell::default(),
             wait: Cell::default(),
-            standing: Standing::default(),
+            scheduling: Scheduling::default(),
         };
         let (handle, qp) = (self.objects.add(context, |_| Ok(qp)))
             .inspect_err(|_| self.qp_numbers.give_back(number))?;
@@ -205,7 +213,7 @@ impl Card {
     }
 
     /// Ends the routes from and to a QP, and the turns on them.
-    fn withdraw_qp(&mut self, qp: &Qp) {
+    pub(super) fn withdraw_qp(&mut self, qp: &Qp) {
         qp.version.set(self.next_serial());
         qp.record.version.set(qp.version.get());
         if qp.routed.replace(false) && !qp.context.is_closing() {
@@ -213,7 +221,7 @@ impl Card {
         }
     }
 
-    fn unlink(&self, qp: &Qp) {
+    pub(super) fn unlink(&self, qp: &Qp) {
         let other = |number: &Cell<Option<u32>>| self.qps.get(&number.get()?).map(|it| &**it);
         let links = [
             (Some(qp), other(&qp.responder)),
@@ -227,155 +235,6 @@ impl Card {
                 responder.requester.set(None);
             }
         }
-    }
-
-    /// Completes a failed QP's requests. The caller holds its send queue.
-    pub(super) fn flush(&mut self, qp: &Qp) {
-        for _ in 0..qp.record.send.waiting().min(qp.ring.entries) {
-            if let Some(request) = qp.oldest_request() {
-                qp.finish(&request, IBV_WC_WR_FLUSH_ERR);
-            }
-        }
-        if qp.srq.is_none() && qp.receives.record.posted() != 0 {
-            self.fail_receives(qp, u32::MAX, IBV_WC_WR_FLUSH_ERR);
-        }
-    }
-
-    /// Moves a QP to ERR. Its requests are flushed once its send queue can be held.
-    pub(super) fn fail(&mut self, qp: &Qp) {
-        if qp.state() == IBV_QPS_ERR {
-            return;
-        }
-        qp.attributes.borrow_mut().qp_state = IBV_QPS_ERR as u8;
-        qp.record.state.set(IBV_QPS_ERR);
-        self.withdraw_qp(qp);
-        self.unlink(qp);
-        match qp.srq {
-            Some(_) => qp.events.raise(IBV_EVENT_QP_LAST_WQE_REACHED),
-            None => self.fail_receives(qp, u32::MAX, IBV_WC_WR_FLUSH_ERR),
-        }
-        self.schedule_flush(qp);
-    }
-
-    fn check_change(&mut self, qp: &Qp, change: &ib_uverbs_modify_qp) -> Result<u32> {
-        let given = |bit| change.attr_mask & bit != 0;
-        let from = qp.state();
-        let to = if given(IBV_QP_STATE) {
-            change.qp_state.into()
-        } else {
-            from
-        };
-        let (required, optional) =
-            transitions::attributes(from, to, qp.qp_type).ok_or(Errno::EINVAL)?;
-        let over = |bit, value: u8, limit: u32| given(bit) && u32::from(value) > limit;
-        let wrong = required & !change.attr_mask != 0
-            || change.attr_mask & !(required | optional | IBV_QP_STATE) != 0
-            || given(IBV_QP_CUR_STATE) && u32::from(change.cur_qp_state) != from
-            || given(IBV_QP_PORT) && change.port_num != 1
-            || given(IBV_QP_PKEY_INDEX) && change.pkey_index != 0
-            || given(IBV_QP_PATH_MTU)
-                && !(IBV_MTU_256..=IBV_MTU_4096).contains(&change.path_mtu.into())
-            || over(IBV_QP_MAX_QP_RD_ATOMIC, change.max_rd_atomic, limits::READS)
-            || over(
-                IBV_QP_MAX_DEST_RD_ATOMIC,
-                change.max_dest_rd_atomic,
-                limits::READS,
-            )
-            || over(IBV_QP_TIMEOUT, change.timeout, 31)
-            || over(IBV_QP_ALT_PATH, change.alt_timeout, 31);
-        require(!wrong, Errno::EINVAL)?;
-        for (bit, path) in [
-            (IBV_QP_AV, &change.dest),
-            (IBV_QP_ALT_PATH, &change.alt_dest),
-        ] {
-            if given(bit) {
-                self.check_path(path.is_global, path.port_num, path.sgid_index, path.dgid)?;
-            }
-        }
-        Ok(to)
-    }
-
-    pub fn modify_qp(&mut self, qp: &Rc<Qp>, change: &ib_uverbs_modify_qp) -> Result<()> {
-        self.catch_up(qp);
-        let to = self.check_change(qp, change)?;
-        qp.while_held(self, |card| match to {
-            IBV_QPS_ERR => {
-                card.fail(qp);
-                card.flush(qp);
-            }
-            IBV_QPS_RESET => card.reset(qp),
-            _ => card.change(qp, change, to),
-        })
-    }
-
-    fn reset(&mut self, qp: &Qp) {
-        qp.attributes.borrow_mut().qp_state = IBV_QPS_RESET as u8;
-        qp.record.state.set(IBV_QPS_RESET);
-        self.withdraw_qp(qp);
-        self.unlink(qp);
-        qp.wait.set(None);
-        qp.record.send.copied.set(0);
-        qp.record.send.consume(qp.record.send.waiting(), 0, 0);
-        if qp.srq.is_none() {
-            self.with_receives(&qp.receives, |_, posted| posted);
-        }
-    }
-
-    fn change(&mut self, qp: &Qp, change: &ib_uverbs_modify_qp, to: u32) {
-        self.withdraw_qp(qp);
-        let (from, record) = (qp.state(), &qp.record);
-        let mut it = qp.attributes.borrow_mut();
-        apply! { change => it;
-            IBV_QP_ACCESS_FLAGS: qp_access_flags;
-            IBV_QP_PKEY_INDEX: pkey_index;
-            IBV_QP_PORT: port_num;
-            IBV_QP_QKEY: qkey;
-            IBV_QP_AV: dest;
-            IBV_QP_ALT_PATH: alt_dest, alt_pkey_index, alt_port_num, alt_timeout;
-            IBV_QP_PATH_MTU: path_mtu;
-            IBV_QP_TIMEOUT: timeout;
-            IBV_QP_RETRY_CNT: retry_cnt;
-            IBV_QP_RNR_RETRY: rnr_retry;
-            IBV_QP_RQ_PSN: rq_psn;
-            IBV_QP_MAX_QP_RD_ATOMIC: max_rd_atomic;
-            IBV_QP_MAX_DEST_RD_ATOMIC: max_dest_rd_atomic;
-            IBV_QP_MIN_RNR_TIMER: min_rnr_timer;
-            IBV_QP_PATH_MIG_STATE: path_mig_state;
-            IBV_QP_DEST_QPN: dest_qp_num;
-        }
-        if qp.qp_type == IBV_QPT_UD {
-            it.path_mtu = IBV_MTU_4096 as u8;
-        }
-        (it.qp_state, it.rq_psn) = (to as u8, it.rq_psn & PSN_MASK);
-        if change.attr_mask & IBV_QP_SQ_PSN != 0 {
-            record.send.psn.set(change.sq_psn);
-        }
-        record.access.set(it.qp_access_flags);
-        record.qkey.set(it.qkey);
-        record.log2_mtu.set(u32::from(it.path_mtu) + 7);
-        record.state.set(to);
-        let peer = self.qps.get(&it.dest_qp_num).cloned();
-        drop(it);
-        let notify =
-            change.attr_mask & IBV_QP_EN_SQD_ASYNC_NOTIFY != 0 && change.en_sqd_async_notify != 0;
-        if (from, to) == (IBV_QPS_RTS, IBV_QPS_SQD) && notify {
-            qp.events.raise(IBV_EVENT_SQ_DRAINED);
-        }
-        // Either end may have requests that were waiting for this.
-        for qp in [Some(qp), peer.as_deref()].into_iter().flatten() {
-            if qp.record.send.waiting() != 0 {
-                self.pick_up(qp);
-            }
-        }
-    }
-
-    pub fn query_qp(&self, qp: &Qp) -> ib_uverbs_query_qp_resp {
-        let mut it = *qp.attributes.borrow();
-        (it.cur_qp_state, it.sq_psn) = (it.qp_state, qp.record.send.psn.get() & PSN_MASK);
-        if let Some(requester) = qp.requester.get().and_then(|number| self.qps.get(&number)) {
-            it.rq_psn = requester.record.send.psn.get() & PSN_MASK;
-        }
-        it
     }
 
     /// Returns how many of its events the program has read.
@@ -392,35 +251,5 @@ impl Card {
         self.qps.remove(&qp.number);
         self.qp_numbers.give_back(qp.number);
         Ok(qp.events.retract())
-    }
-
-    pub fn attach(&mut self, qp: &Qp, gid: [u8; 16], lid: u16) -> Result<()> {
-        require(qp.qp_type == IBV_QPT_UD && is_multicast(gid), Errno::EINVAL)?;
-        if !qp.groups.borrow().iter().any(|(joined, _)| *joined == gid) {
-            let members = self.groups.get(&gid).map_or(0, Vec::len);
-            let room = members != 0 || self.groups.len() < limits::GROUPS as usize;
-            require(
-                room && members < limits::GROUP_MEMBERS as usize,
-                Errno::ENOMEM,
-            )?;
-            self.groups.entry(gid).or_default().push(qp.number);
-            qp.groups.borrow_mut().push((gid, lid));
-        }
-        Ok(())
-    }
-
-    pub fn detach(&mut self, qp: &Qp, gid: [u8; 16], lid: u16) -> Result<()> {
-        let mut groups = qp.groups.borrow_mut();
-        let position = groups
-            .iter()
-            .position(|&it| it == (gid, lid))
-            .ok_or(Errno::EINVAL)?;
-        groups.swap_remove(position);
-        let members = self.groups.entry(gid).or_default();
-        members.retain(|&member| member != qp.number);
-        if members.is_empty() {
-            self.groups.remove(&gid);
-        }
-        Ok(())
     }
 }

@@ -4,21 +4,19 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use ferroce_abi::sys::*;
-use ferroce_abi::verbs::Completion;
 use ferroce_engine::qp::{self, Receive};
 use ferroce_engine::sync::Consumer;
 use nix::errno::Errno;
 
-use super::cq::Queue;
 use super::events::Events;
 use super::heap::{Owned, RingBlock};
-use super::{Card, Context, Pd, Qp, limits};
+use super::{Card, Context, Kind, Object, Pd, limits};
 use crate::{Result, require};
 
 pub struct ReceiveQueue {
-    context: Rc<Context>,
+    pub(super) context: Rc<Context>,
     pub record: Owned<qp::ReceiveQueue>,
-    ring: RefCell<RingBlock>,
+    pub(super) ring: RefCell<RingBlock>,
     pub max_sge: u32,
 }
 
@@ -61,6 +59,10 @@ impl ReceiveQueue {
     }
 }
 
+impl Object for Srq {
+    const KIND: Kind = Kind::Srq;
+}
+
 impl Srq {
     /// Called after receives were consumed.
     pub(super) fn report_limit(&self) {
@@ -85,39 +87,6 @@ impl Card {
             consumer
                 .word
                 .replace(held, held.advanced(consumed, Consumer::NOBODY));
-        }
-    }
-
-    /// Completes the QP's oldest receives, up to `most`, with an error.
-    pub(super) fn fail_receives(&mut self, qp: &Qp, most: u32, status: u32) {
-        let (queue, mut wr_ids) = (&qp.receives, Vec::new());
-        self.with_receives(queue, |first, posted| {
-            if let Some(ring) = queue
-                .context
-                .arena()
-                .ring::<Receive>(&queue.ring.borrow().shape())
-            {
-                wr_ids.extend(
-                    (0..posted.min(most)).map(|position| ring.at(first + position).0.wr_id.get()),
-                );
-            }
-            wr_ids.len() as u32
-        });
-        for wr_id in wr_ids {
-            qp.recv_cq.complete(
-                Queue::Receive,
-                &Completion {
-                    wr_id,
-                    status,
-                    opcode: IBV_WC_RECV,
-                    qp_num: qp.number,
-                    ..Default::default()
-                },
-            );
-        }
-        if let Some(srq) = &qp.srq {
-            queue.record.cross_limit();
-            srq.report_limit();
         }
     }
 

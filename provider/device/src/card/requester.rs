@@ -11,11 +11,11 @@ use ferroce_engine::qp::Path;
 use ferroce_engine::requester::Request;
 use ferroce_engine::responder::{Nak, Responder};
 use ferroce_engine::seat::DEVICE;
-use ferroce_engine::sync::Consumer;
 
+use super::ah::is_multicast;
 use super::copy::{BUDGET, Copier, Fault};
 use super::cq::Queue;
-use super::memory::is_multicast;
+use super::wait::{Reason, Wait};
 use super::{Card, Cq, Qp};
 
 /// Cards round short timeouts up too. A peer on a busy host needs this long to reach RTR.
@@ -36,22 +36,6 @@ pub enum Next {
     /// It has no request that can run.
     Idle,
     Retry(Instant),
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Reason {
-    NoAnswer,
-    NoReceive,
-    Held(Consumer),
-    Poller,
-}
-
-/// Since when the request at `index` has waited.
-#[derive(Clone, Copy)]
-pub struct Wait {
-    reason: Reason,
-    index: u32,
-    since: Instant,
 }
 
 impl Qp {

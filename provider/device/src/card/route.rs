@@ -6,13 +6,19 @@ use ferroce_abi::sys::*;
 use ferroce_engine::methods::Route;
 use nix::errno::Errno;
 
-use super::cq::Queue;
+use super::cq::{Lane, Queue};
 use super::qp::PSN_MASK;
-use super::{Card, Context, Qp};
+use super::{Card, Context, Cq, Qp};
 use crate::os::space::Space;
 use crate::{Result, require};
 
 impl Card {
+    /// The lane that the seat of `qp` fills.
+    fn lane_for(&self, cq: &Cq, queue: Queue, qp: &Qp) -> Result<Rc<Lane>> {
+        qp.context.produces_for.borrow_mut().insert(cq.handle);
+        cq.lane(qp.holder(), queue)
+    }
+
     /// The QP that would take this one's next packet. `remote_qp` is a datagram's destination.
     pub(super) fn responder(&self, qp: &Qp, remote_qp: u32) -> Option<Rc<Qp>> {
         let datagram = qp.qp_type == IBV_QPT_UD;

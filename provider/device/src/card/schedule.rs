@@ -3,7 +3,6 @@
 //! A QP is *active* while the device has requests of it, and *watched* while its poster means to
 //! execute them: the device then takes over only if a whole tick brings no progress.
 
-use std::cell::Cell;
 use std::collections::{BTreeSet, VecDeque};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -25,16 +24,6 @@ const LINGER: Duration = Duration::from_micros(20);
 const STOPPED_TICK: Duration = Duration::from_millis(20);
 const STEPS: usize = 64;
 
-/// A QP's part in the schedule.
-#[derive(Default)]
-pub struct Standing {
-    active: Cell<bool>,
-    watched: Cell<bool>,
-    retry: Cell<Option<Instant>>,
-    /// Where its send queue was when the device last looked, and since when.
-    seen: Cell<Option<((u32, u32), Instant)>>,
-}
-
 /// QPs, by number.
 #[derive(Default)]
 pub struct Schedule {
@@ -54,22 +43,22 @@ impl Qp {
             self.record.send.progress.get(),
         );
         let same = self
-            .standing
+            .scheduling
             .seen
             .get()
             .filter(|(seen, _)| *seen == position);
         let since = same.map_or(now, |(_, since)| since);
-        self.standing.seen.set(Some((position, since)));
+        self.scheduling.seen.set(Some((position, since)));
         now - since
     }
 
     fn has_work(&self) -> bool {
-        let (state, stranded) = (
+        let (state, has_receives) = (
             self.state(),
             self.srq.is_none() && self.receives.record.posted() != 0,
         );
         matches!(state, IBV_QPS_RTS | IBV_QPS_ERR) && self.record.send.waiting() != 0
-            || state == IBV_QPS_ERR && stranded
+            || state == IBV_QPS_ERR && has_receives
     }
 }
 
@@ -99,8 +88,8 @@ impl Card {
     }
 
     fn activate(&mut self, qp: &Qp) {
-        if !qp.standing.active.replace(true) {
-            qp.standing.seen.set(None);
+        if !qp.scheduling.active.replace(true) {
+            qp.scheduling.seen.set(None);
             qp.record.send.attention.set(Attention::Now);
             self.schedule.active.push_back(qp.number);
         }
@@ -139,10 +128,10 @@ impl Card {
     }
 
     fn watch(&mut self, qp: &Qp) {
-        if !qp.standing.active.get() {
+        if !qp.scheduling.active.get() {
             qp.record.send.attention.set(Attention::Later);
         }
-        if !qp.standing.watched.replace(true) {
+        if !qp.scheduling.watched.replace(true) {
             self.schedule.watched.push(qp.number);
             let (schedule, now) = (&mut self.schedule, Instant::now());
             schedule.next_tick = schedule.next_tick.into_iter().chain([now + TICK]).min();
@@ -151,7 +140,7 @@ impl Card {
     }
 
     fn retry_at(&mut self, qp: &Qp, time: Option<Instant>) {
-        if let Some(old) = qp.standing.retry.replace(time) {
+        if let Some(old) = qp.scheduling.retry.replace(time) {
             self.schedule.retries.remove(&(old, qp.number));
         }
         self.schedule
@@ -201,7 +190,7 @@ impl Card {
             }
         }
         queue.executor.release();
-        qp.standing.seen.set(None);
+        qp.scheduling.seen.set(None);
         match next {
             Next::Retry(until) => self.put_off(qp, until),
             _ => self.retry_at(qp, None),
@@ -211,7 +200,7 @@ impl Card {
 
     /// For an active QP that has nothing for the device at the moment.
     fn linger(&mut self, qp: &Qp) -> bool {
-        let (queue, looked) = (&qp.record.send, qp.standing.seen.get().is_some());
+        let (queue, looked) = (&qp.record.send, qp.scheduling.seen.get().is_some());
         let still = qp.stood_still(Instant::now());
         if still >= LINGER && qp.has_work() && queue.executor.holder() == 0 {
             queue.hand_over();
@@ -223,12 +212,12 @@ impl Card {
         } else if still < LINGER {
             return true;
         }
-        queue.attention.set(if qp.standing.watched.get() {
+        queue.attention.set(if qp.scheduling.watched.get() {
             Attention::Later
         } else {
             Attention::None
         });
-        let again = qp.has_work() && (queue.is_handed_over() || !qp.standing.watched.get());
+        let again = qp.has_work() && (queue.is_handed_over() || !qp.scheduling.watched.get());
         if again {
             queue.attention.set(Attention::Now);
         }
@@ -238,7 +227,7 @@ impl Card {
     /// False once the QP is no longer watched.
     fn tick(&mut self, qp: &Qp, now: Instant) -> bool {
         let queue = &qp.record.send;
-        if qp.standing.active.get() {
+        if qp.scheduling.active.get() {
             return true;
         }
         let still = qp.stood_still(now);
@@ -285,7 +274,7 @@ impl Card {
             if self.serve(&qp) {
                 self.schedule.active.push_back(qp.number);
             } else {
-                qp.standing.active.set(false);
+                qp.scheduling.active.set(false);
             }
         }
     }
@@ -299,7 +288,7 @@ impl Card {
         {
             self.schedule.retries.remove(&(time, number));
             if let Some(qp) = self.qps.get(&number).cloned() {
-                qp.standing.retry.set(None);
+                qp.scheduling.retry.set(None);
                 if qp.record.send.executor.holder() == 0 {
                     self.pick_up(&qp)
                 } else {
@@ -312,8 +301,8 @@ impl Card {
                 let Some(qp) = self.qps.get(&number).cloned() else {
                     continue;
                 };
-                qp.standing.watched.set(false);
-                if self.tick(&qp, now) && !qp.standing.watched.replace(true) {
+                qp.scheduling.watched.set(false);
+                if self.tick(&qp, now) && !qp.scheduling.watched.replace(true) {
                     self.schedule.watched.push(number);
                 }
             }

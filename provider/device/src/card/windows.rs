@@ -8,8 +8,7 @@ use ferroce_engine::key::WINDOW;
 use ferroce_engine::requester::Request;
 use nix::errno::Errno;
 
-use super::memory::Keyed;
-use super::{Card, Context, Pd, Qp, Region};
+use super::{Card, Context, Kind, Object, Pd, Qp, Region};
 use crate::{Result, require};
 
 pub struct Window {
@@ -19,6 +18,10 @@ pub struct Window {
     pub key: Cell<u32>,
     /// The region, and the QP that made the binding.
     bound: RefCell<Option<(Rc<Region>, u32)>>,
+}
+
+impl Object for Window {
+    const KIND: Kind = Kind::Window;
 }
 
 impl Card {
@@ -32,21 +35,13 @@ impl Card {
             matches!(mw_type, IBV_MW_TYPE_1 | IBV_MW_TYPE_2),
             Errno::EINVAL,
         )?;
-        let last = self.take_key(context)?;
-        let window = Window {
+        self.add_keyed(context, |last| Window {
             context: context.clone(),
             pd,
             is_type_2: mw_type == IBV_MW_TYPE_2,
             key: Cell::new(last & !0xff),
             bound: RefCell::default(),
-        };
-        let (handle, window) =
-            (self.objects.add(context, |_| Ok(window))).inspect_err(|_| context.free_key(last))?;
-        context
-            .keyed
-            .borrow_mut()
-            .insert(last >> 8, Keyed::Window(window.clone()));
-        Ok((handle, window))
+        })
     }
 
     pub(super) fn unbind(&mut self, window: &Window) {
@@ -66,9 +61,7 @@ impl Card {
     pub(super) fn bind(&mut self, qp: &Qp, request: &Request<'_>) -> Option<()> {
         let [length, region_key, old_key] = request.wqe.operands.each_ref().map(|word| word.get());
         let (iova, access) = (request.message.remote_address, request.message.immediate);
-        let Keyed::Window(window) = qp.context.keyed(old_key as u32)? else {
-            return None;
-        };
+        let window = qp.context.keyed::<Window>(old_key as u32)?;
         let taken = window.is_type_2 && (window.bound.borrow().is_some() || length == 0);
         (Rc::ptr_eq(&window.pd, &qp.pd) && !taken).then_some(())?;
         let region = match length {
@@ -112,9 +105,7 @@ impl Qp {
     /// The window that this QP, or its peer, may invalidate by `key`: one of type 2 in its PD that
     /// is free, or is bound through it.
     pub(super) fn window_to_invalidate(&self, key: u32) -> Option<Rc<Window>> {
-        let Keyed::Window(window) = self.context.keyed(key)? else {
-            return None;
-        };
+        let window = self.context.keyed::<Window>(key)?;
         let through_this =
             (window.bound.borrow().as_ref()).is_none_or(|(_, qp)| *qp == self.number);
         let allowed =

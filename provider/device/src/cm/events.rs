@@ -7,8 +7,8 @@ use nix::errno::Errno;
 use rustc_hash::{FxHashMap, FxHashSet};
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
-use super::id::{Handle, Id, MAX_IDS, owned};
-use super::{Cm, FileId};
+use super::id::{Id, MAX_IDS, owned};
+use super::{Cm, FileId, Handle};
 
 /// With this many events unread, a file is refused the commands that can add more without end.
 pub const MAX_EVENTS: usize = 1 << 18;

@@ -7,11 +7,12 @@ use std::time::Duration;
 use ferroce_abi::cm::{self as abi, event, reject};
 use nix::errno::Errno;
 
-use super::connection::{Connection, Phase, TIMEOUT, datagram_param};
+use super::connection::{Connection, Phase, Wait};
 use super::events::Event;
-use super::id::{Handle, Id, State, owned};
-use super::ports::{Missed, PortName};
-use super::{Cm, FileId};
+use super::id::{Id, Listener, State, owned};
+use super::ports::Missed;
+use super::protocol::{TIMEOUT, datagram_param};
+use super::{Cm, FileId, Handle};
 
 /// Linux's `net.rdma_ucm.max_backlog`.
 pub const MAX_BACKLOG: u32 = 1024;
@@ -19,21 +20,6 @@ pub const MAX_BACKLOG: u32 = 1024;
 /// How long a request waits for somebody to listen on its port. People start a server and its
 /// client in one command line, and no network delays the client here.
 pub const GRACE: Duration = Duration::from_millis(250);
-
-/// Why a request has not reached a listener yet.
-#[derive(Clone, Copy)]
-pub enum Wait {
-    ForListener(PortName),
-    ForRoom(Handle),
-}
-
-pub struct Listener {
-    /// How many more requests may be unread.
-    room: u32,
-    /// Requesters that found no room. The kernel drops their requests, and takes them when they
-    /// are sent again, seconds later. Here each gets in as soon as there is room.
-    pub waiting: BTreeSet<Handle>,
-}
 
 impl Cm {
     pub(super) fn listen(&mut self, file: FileId, c: abi::Listen) -> nix::Result<()> {

@@ -3,13 +3,18 @@
 //! It is a state machine with no I/O. Both ends of every connection are here, so a message of
 //! InfiniBand's CM protocol is a function call, and arrives before the command returns.
 
+mod address;
 mod attributes;
+mod binding;
 mod connection;
 mod events;
 mod id;
+mod lifetime;
 mod listener;
 mod multicast;
+mod path;
 mod ports;
+mod protocol;
 mod resolve;
 #[cfg(test)]
 mod tests;
@@ -23,12 +28,15 @@ use rustc_hash::FxHashMap;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::addresses::Addresses;
+use binding::PortName;
 use events::Files;
-use id::{Handle, Id};
+use id::Id;
 use multicast::Membership;
-use ports::{PortName, Ports};
+use ports::Ports;
 
 pub type FileId = u64;
+/// Names an id, or a membership of a multicast group.
+type Handle = u32;
 
 #[derive(Debug, PartialEq)]
 pub enum Refusal {

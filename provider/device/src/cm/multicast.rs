@@ -4,11 +4,11 @@ use ferroce_abi::cm::{self as abi, event};
 use nix::errno::Errno;
 use zerocopy::FromZeros;
 
-use super::attributes::Path;
+use super::address::decode;
 use super::events::Event;
-use super::id::{Handle, Options, State, owned};
-use super::resolve::decode;
-use super::{Cm, FileId};
+use super::id::{State, owned};
+use super::path::Path;
+use super::{Cm, FileId, Handle};
 use crate::addresses::Addresses;
 
 const MULTICAST_QP: u32 = 0xff_ffff;
@@ -34,7 +34,7 @@ impl Cm {
             return Err(Errno::EINVAL);
         }
         let handle = self.allocate(file)?;
-        let mut ah_attr = Path::new(source, group, &Options::default(), addresses).ah_attr();
+        let mut ah_attr = Path::new(source, group, 0, None, addresses).ah_attr();
         ah_attr.grh.flow_label = 0;
         let mut event = Event::new(c.id, event::MULTICAST_JOIN, 0).with(abi::UdParam {
             qp_num: MULTICAST_QP,

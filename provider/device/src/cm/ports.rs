@@ -7,49 +7,12 @@ use std::ops::RangeInclusive;
 use nix::errno::Errno;
 use rustc_hash::FxHashMap;
 
-use super::id::{Handle, Id, State};
+use super::Handle;
+use super::binding::{Binding, PortName};
+use super::id::{Id, State};
 
 /// Linux's default `ip_local_port_range`.
 pub const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
-
-/// A port space, and a port in it.
-pub type PortName = (u16, u16);
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Binding {
-    port: PortName,
-    address: IpAddr,
-    shared: bool,
-    /// A wildcard covers only its own family.
-    af_only: bool,
-}
-
-impl Binding {
-    pub fn of(id: &Id, source: SocketAddr) -> Self {
-        Self {
-            port: (id.port_space, source.port()),
-            address: source.ip(),
-            shared: id.options.reuse_address,
-            af_only: id.options.af_only.unwrap_or(source.is_ipv4()),
-        }
-    }
-
-    fn covers(&self, address: IpAddr) -> bool {
-        let family_fits = !self.af_only || self.address.is_ipv4() == address.is_ipv4();
-        self.address == address || self.address.is_unspecified() && family_fits
-    }
-
-    fn conflict(&self, other: &Self) -> Option<Errno> {
-        let families_differ = self.address.is_ipv4() != other.address.is_ipv4();
-        if self.shared && other.shared || self.af_only && other.af_only && families_differ {
-            None
-        } else if self.address.is_unspecified() || other.address.is_unspecified() {
-            Some(Errno::EADDRNOTAVAIL)
-        } else {
-            (self.address == other.address).then_some(Errno::EADDRINUSE)
-        }
-    }
-}
 
 #[derive(Default)]
 struct Port {
@@ -85,7 +48,7 @@ impl Ports {
         if source.port() == 0 {
             source.set_port(self.ephemeral(id.port_space)?);
         }
-        let binding = Binding::of(id, source);
+        let binding = id.binding_to(source);
         self.check(&binding)?;
         self.hold(binding);
         (id.source, id.binding, id.state) = (Some(source), Some(binding), State::Bound);
@@ -95,7 +58,7 @@ impl Ports {
     /// Follows a change to the address or options of an id that does not listen.
     pub fn update(&mut self, id: &mut Id) {
         if let (Some(old), Some(source)) = (id.binding, id.source)
-            && let new = Binding::of(id, source)
+            && let new = id.binding_to(source)
             && new != old
         {
             self.release(old);

@@ -1,55 +1,17 @@
 //! Gives an id its addresses and its path.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use ferroce_abi::cm::{self as abi, event};
 use nix::errno::Errno;
-use zerocopy::FromZeros;
 
-use super::attributes::{Path, gid};
+use super::address::{decode, gid, wildcard};
 use super::events::Event;
 use super::id::{Id, State, owned};
+use super::path::Path;
 use super::ports::Ports;
 use super::{Cm, FileId};
 use crate::addresses::Addresses;
-
-pub fn decode(address: &abi::SocketAddress) -> nix::Result<SocketAddr> {
-    let (port, flow) = (address.sin6_port.get(), address.sin6_flowinfo.get());
-    match address.sin6_family.into() {
-        libc::AF_INET => Ok((Ipv4Addr::from(flow), port).into()),
-        libc::AF_INET6 => {
-            let ip = address.sin6_addr.into();
-            Ok(SocketAddrV6::new(ip, port, flow, address.sin6_scope_id).into())
-        }
-        _ => Err(Errno::EINVAL),
-    }
-}
-
-pub fn encode(address: SocketAddr) -> abi::SocketAddress {
-    let mut encoded = abi::SocketAddress::new_zeroed();
-    encoded.sin6_port = address.port().into();
-    match address {
-        SocketAddr::V4(v4) => {
-            encoded.sin6_family = libc::AF_INET as u16;
-            encoded.sin6_flowinfo = v4.ip().to_bits().into();
-        }
-        SocketAddr::V6(v6) => {
-            encoded.sin6_family = libc::AF_INET6 as u16;
-            encoded.sin6_flowinfo = v6.flowinfo().into();
-            encoded.sin6_addr = v6.ip().octets();
-            encoded.sin6_scope_id = v6.scope_id();
-        }
-    }
-    encoded
-}
-
-/// Any address and any port, in `address`'s family and scope.
-pub fn wildcard(address: SocketAddr) -> SocketAddr {
-    match address {
-        SocketAddr::V4(_) => (Ipv4Addr::UNSPECIFIED, 0).into(),
-        SocketAddr::V6(v6) => SocketAddrV6::new(Ipv6Addr::UNSPECIFIED, 0, 0, v6.scope_id()).into(),
-    }
-}
 
 /// The source address that Linux would choose, to reach a local address or a group.
 fn source_for(destination: IpAddr) -> IpAddr {
@@ -139,7 +101,8 @@ impl Cm {
         else {
             return Err(Errno::EINVAL);
         };
-        id.path = Some(Path::new(source, destination, &id.options, addresses));
+        let (tos, ack_timeout) = (id.options.tos, id.options.ack_timeout);
+        id.path = Some(Path::new(source, destination, tos, ack_timeout, addresses));
         id.state = State::RouteResolved;
         self.report(Event::new(c.id, event::ROUTE_RESOLVED, 0));
         Ok(())

@@ -8,8 +8,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use zerocopy::FromZeros;
 
-use super::connection::{PROGRAM_TIMEOUT, TIMEOUT};
-use super::resolve::encode;
+use super::address::encode;
+use super::protocol::{PROGRAM_TIMEOUT, TIMEOUT};
 use super::*;
 
 const SERVER: FileId = 1;

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 
-use ferroce_engine::arena::HEAP;
+use ferroce_engine::key::TABLE_END;
 use ferroce_wire::Output;
 use nix::sys::epoll::{Epoll, EpollCreateFlags};
 use proptest::prelude::*;
@@ -265,7 +265,7 @@ proptest! {
                     let _ = call(card, abuser, &Message::new(object, method).with(0, handle).bytes());
                 }
                 Abuse::Scribble(at, value) => {
-                    let (word, shift) = (&context.arena().words(HEAP, 1024).unwrap()[at / 2], at % 2 * 32);
+                    let (word, shift) = (&context.arena().words(TABLE_END, 1024).unwrap()[at / 2], at % 2 * 32);
                     word.set(word.get() & !(u64::from(u32::MAX) << shift) | u64::from(value) << shift);
                 }
                 Abuse::Doorbell(kind, number) => card.ring(&context, kind, number),

@@ -3,13 +3,12 @@
 use triomphe::Arc;
 
 use super::LargeCqs;
-use super::load::WorkQueue;
-use super::shards::ShardId;
 use super::throttle::Throttle;
 use crate::error::Result;
 use crate::ring::locked;
-use crate::rxe::completion::SharedCq;
 use crate::rxe::queue::Queue;
+use crate::rxe::shards::{ShardId, WorkQueue};
+use crate::rxe::shared_cq::SharedCq;
 
 /// One work queue's place on a shard of a CQ, until it is dropped.
 pub struct ShardLink {
@@ -22,7 +21,7 @@ pub struct ShardLink {
 
 impl ShardLink {
     pub fn new(cq: &Arc<SharedCq>, public: u32, queue: WorkQueue) -> Result<Self> {
-        let shard = locked(&cq.shards).attach(cq, &queue)?;
+        let shard = locked(&cq.shards).attach(&cq.reader, &queue)?;
         Ok(Self {
             cq: cq.clone(),
             public,
@@ -38,7 +37,8 @@ impl ShardLink {
 
     /// Called when the QP enters or leaves ERR.
     pub fn set_failed(&self, failed: bool) {
-        if let Err(error) = locked(&self.cq.shards).set_failed(self.cq.kernel, self.public, failed)
+        if let Err(error) =
+            locked(&self.cq.shards).set_failed(self.cq.reader.kernel, self.public, failed)
         {
             info!("cannot arm a CQ for flush errors: {}", error.cause());
         }

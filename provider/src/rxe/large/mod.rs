@@ -13,8 +13,6 @@
 //! up with the flush of a deep queue, so a QP's own queue is throttled too.
 
 mod link;
-mod load;
-mod shards;
 mod throttle;
 
 use std::sync::Mutex;
@@ -24,18 +22,15 @@ use std::time::{Duration, Instant};
 use triomphe::Arc;
 
 pub use self::link::{Pacer, ShardLink};
-pub use self::load::WorkQueue;
-pub use self::shards::Shards;
 use self::throttle::Throttle;
-use super::completion::{CqRing, SharedCq};
+use super::cqe::CqRing;
 use super::queue::Queue;
+use super::shards::BUDGET;
+use super::shared_cq::SharedCq;
 use crate::error::Result;
 use crate::kernel;
 use crate::ring::locked;
-use crate::rxe::KERNEL_MAX_CQE;
 
-const HIGH_WATER: u32 = KERNEL_MAX_CQE / 8;
-const BUDGET: u64 = (KERNEL_MAX_CQE - HIGH_WATER) as u64 / 2;
 /// To fill a shard in this time would take fourteen million completions a second.
 const DRAIN_INTERVAL: Duration = Duration::from_millis(2);
 const LONGEST_FLUSH: Duration = Duration::from_secs(1);
@@ -67,7 +62,7 @@ impl LargeCqs {
         if self.any.load(Relaxed) {
             let state = locked(&self.state);
             for cq in &state.cqs {
-                locked(&cq.shards).make_room(cq);
+                locked(&cq.shards).make_room(&cq.reader);
             }
             state.throttles.iter().for_each(|throttle| throttle.renew());
         }

@@ -9,14 +9,14 @@ use std::sync::atomic::AtomicU32;
 
 use triomphe::Arc;
 
-use super::BUDGET;
 use crate::abi::sys::{IBV_QPS_ERR, IBV_QPS_RTS};
 use crate::error::Result;
 use crate::kernel::Kernel;
 use crate::ring::locked;
 use crate::ring::order::Theirs;
-use crate::rxe::completion::SharedCq;
 use crate::rxe::queue::Queue;
+use crate::rxe::shards::BUDGET;
+use crate::rxe::shared_cq::SharedCq;
 
 pub struct Throttle {
     /// The producer index as posts know it.
@@ -66,10 +66,10 @@ impl Throttle {
     pub(super) fn renew(&self) {
         let mut credit = locked(&self.credit);
         *credit = (BUDGET as u32).saturating_sub(self.ring.len());
-        locked(&self.cq.shards).make_room(&self.cq);
+        locked(&self.cq.shards).make_room(&self.cq.reader);
         let admitted = self.spend(&mut credit);
         drop(credit);
-        if admitted && let Err(error) = self.wake(self.cq.kernel) {
+        if admitted && let Err(error) = self.wake(self.cq.reader.kernel) {
             info!("cannot go on with a deep queue: {}", error.cause());
         }
     }

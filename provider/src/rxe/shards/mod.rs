@@ -1,17 +1,22 @@
 //! The kernel's CQs behind one of the program's, and the backlog in front of them.
 
+mod load;
+
 use std::collections::VecDeque;
 
-use super::load::{Load, WorkQueue};
-use super::{BUDGET, HIGH_WATER};
+use self::load::Load;
+pub use self::load::WorkQueue;
+use super::cqe::{self, CqReader, CqRing};
 use crate::abi::rxe::MapInfo;
 use crate::abi::verbs::Completion;
 use crate::error::Result;
 use crate::kernel::{CqSpec, Kernel, Object};
 use crate::rxe::KERNEL_MAX_CQE;
-use crate::rxe::completion::{self, CqRing, SharedCq};
 use crate::rxe::queue::Queue;
 
+/// How these two keep a shard from overflowing is argued in `large`.
+const HIGH_WATER: u32 = KERNEL_MAX_CQE / 8;
+pub const BUDGET: u64 = (KERNEL_MAX_CQE - HIGH_WATER) as u64 / 2;
 /// An emptied backlog keeps room for this many completions.
 const BACKLOG_KEPT: usize = 1024;
 
@@ -73,7 +78,7 @@ impl Shards {
         self.first_ring.is_some()
     }
 
-    pub(super) fn make_large(&mut self, ring: &CqRing, capacity: u32) {
+    pub fn make_large(&mut self, ring: &CqRing, capacity: u32) {
         (self.first_ring, self.capacity) = (Some(ring.clone()), capacity as usize);
     }
 
@@ -94,11 +99,11 @@ impl Shards {
         self.rings().any(Queue::is_full)
     }
 
-    pub(super) fn is_overloaded(&mut self) -> bool {
+    pub fn is_overloaded(&mut self) -> bool {
         self.is_large() && self.loads().any(|(_, load)| load.slots() > BUDGET)
     }
 
-    pub(super) fn attach(&mut self, cq: &SharedCq, queue: &WorkQueue) -> Result<ShardId> {
+    pub fn attach(&mut self, cq: &CqReader, queue: &WorkQueue) -> Result<ShardId> {
         let is_large = self.is_large();
         let fitting = self
             .loads()
@@ -121,14 +126,14 @@ impl Shards {
         Ok(Some(handle))
     }
 
-    pub(super) fn detach(&mut self, shard: ShardId, queue: &WorkQueue) {
+    pub fn detach(&mut self, shard: ShardId, queue: &WorkQueue) {
         if let Some((_, load)) = self.loads().find(|(id, _)| *id == shard) {
             load.remove(queue);
         }
     }
 
     /// Removes the oldest completion.
-    pub fn take_one(&mut self, cq: &SharedCq) -> Result<Option<Completion>> {
+    pub fn take_one(&mut self, cq: &CqReader) -> Result<Option<Completion>> {
         if self.backlog.is_empty()
             && let Err(error) = self.drain(cq)
             && self.backlog.is_empty()
@@ -145,7 +150,7 @@ impl Shards {
         Ok(oldest)
     }
 
-    pub(super) fn make_room(&mut self, cq: &SharedCq) {
+    pub fn make_room(&mut self, cq: &CqReader) {
         if self.rings().any(|ring| ring.len() > HIGH_WATER)
             && let Err(error) = self.drain(cq)
         {
@@ -154,7 +159,7 @@ impl Shards {
     }
 
     /// Moves the CQEs of every shard to the backlog, so that none waits behind a busier one.
-    fn drain(&mut self, cq: &SharedCq) -> Result<()> {
+    fn drain(&mut self, cq: &CqReader) -> Result<()> {
         let hidden = self.hidden.iter().map(|shard| &shard.ring);
         for ring in self.first_ring.iter().chain(hidden) {
             let room = self.capacity.saturating_sub(self.backlog.len());
@@ -170,8 +175,7 @@ impl Shards {
 
     pub fn purge(&mut self, qp_num: u32) {
         self.backlog.retain(|kept| kept.qp_num != qp_num);
-        self.rings()
-            .for_each(|ring| completion::purge(ring, qp_num));
+        self.rings().for_each(|ring| cqe::purge(ring, qp_num));
     }
 
     /// `handle` is the first shard's.
@@ -191,7 +195,7 @@ impl Shards {
 
     /// A flush should raise a solicited event, and the kernel raises none. So while a QP is known to
     /// have failed, or is about to, its CQs are armed for every completion.
-    pub(super) fn set_failed(&mut self, kernel: Kernel, handle: u32, failed: bool) -> Result<()> {
+    pub fn set_failed(&mut self, kernel: Kernel, handle: u32, failed: bool) -> Result<()> {
         if !failed {
             self.failed_queues -= 1;
             return Ok(());

@@ -1,15 +1,14 @@
-//! Protection domains, address handles, and memory regions with their keys.
+//! Registers, changes and deregisters memory regions.
 
-use std::cell::{Cell, RefCell};
-use std::net::Ipv6Addr;
+use std::cell::Cell;
 use std::rc::Rc;
 
 use ferroce_abi::sys::*;
-use ferroce_engine::key::{Key, MANY_CQS, MAPPED, PRIVATE, SHARED};
+use ferroce_engine::key::MANY_CQS;
 use nix::errno::Errno;
 use nix::sys::uio::RemoteIoVec;
 
-use super::{Card, Context, Cq, Kind, Window, limits};
+use super::{Card, Context, Cq, Kind, Pd, Region};
 use crate::os::file_mapping::FileMapping;
 use crate::os::space::Space;
 use crate::{Result, require};
@@ -19,90 +18,6 @@ const WORTH_MAPPING: u64 = 32 << 10;
 /// The most pages that one piece of advice brings in. Every client waits meanwhile.
 const PREFETCHED: usize = 4096;
 
-pub struct Pd {
-    pub(super) handle: u32,
-}
-
-pub struct Ah {
-    _pd: Rc<Pd>,
-}
-
-#[derive(Clone)]
-pub enum Keyed {
-    Region(Rc<Region>),
-    Window(Rc<Window>),
-}
-
-pub struct Region {
-    pub(super) context: Rc<Context>,
-    pub(super) pd: RefCell<Rc<Pd>>,
-    pub(super) access: Cell<u32>,
-    pub key: u32,
-    pub(super) address: u64,
-    pub length: u64,
-    pub(super) iova: u64,
-    space: Rc<Space>,
-    shared: bool,
-    private: bool,
-    pub(super) mapping: RefCell<Option<FileMapping>>,
-    pub(super) bound_windows: Cell<u32>,
-}
-
-impl Region {
-    /// Where its memory is. Shared memory outlives its registrar in a child that has the context.
-    pub(super) fn space(&self) -> Rc<Space> {
-        let orphaned = self.shared && self.space.is_gone();
-        let heir = orphaned.then(|| self.context.space(|space| !space.is_gone()));
-        heir.flatten().unwrap_or_else(|| self.space.clone())
-    }
-
-    /// Fills in the fields that a window on this region shares with it.
-    pub(super) fn describe(&self, entry: &Key, more_flags: u32) {
-        let flags = [
-            (SHARED, self.shared),
-            (PRIVATE, self.private),
-            (MAPPED, self.mapping.borrow().is_some()),
-        ];
-        let flags = flags.into_iter().filter(|&(_, holds)| holds);
-        entry
-            .flags
-            .set(flags.fold(more_flags, |all, (flag, _)| all | flag));
-        entry.space.set(self.space.id);
-        entry.region.set(self.key);
-        entry.pd.set(self.pd.borrow().handle);
-    }
-
-    fn publish(&self) {
-        if let Some(entry) = self.context.arena().key_entry(self.key) {
-            self.describe(entry, 0);
-            entry.access.set(self.access.get());
-            entry.qp_num.set(0);
-            entry.iova.set(self.iova);
-            entry.address.set(self.address);
-            entry.length.set(self.length);
-            entry.key.set(self.key);
-        }
-    }
-}
-
-impl Context {
-    pub(super) fn keyed(&self, key: u32) -> Option<Keyed> {
-        self.keyed.borrow().get(&(key >> 8)).cloned()
-    }
-
-    pub(super) fn region(&self, key: u32) -> Option<Rc<Region>> {
-        match self.keyed(key)? {
-            Keyed::Region(region) if region.key == key => Some(region),
-            _ => None,
-        }
-    }
-
-    pub(super) fn free_key(&self, key: u32) {
-        self.keyed.borrow_mut().remove(&(key >> 8));
-        self.free_keys.borrow_mut().push_back(key);
-    }
-}
-
 fn check_access(access: u32) -> Result<()> {
     let writes_remotely = access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC) != 0;
     require(
@@ -111,81 +26,7 @@ fn check_access(access: u32) -> Result<()> {
     )
 }
 
-pub fn is_multicast(gid: [u8; 16]) -> bool {
-    Ipv6Addr::from(gid).to_canonical().is_multicast()
-}
-
 impl Card {
-    pub fn alloc_pd(&mut self, context: &Context) -> Result<u32> {
-        Ok(self.objects.add(context, |handle| Ok(Pd { handle }))?.0)
-    }
-
-    /// Checks an address as the kernel would, which cannot resolve one that nobody has.
-    pub(super) fn check_path(
-        &mut self,
-        is_global: u8,
-        port: u8,
-        sgid_index: u8,
-        dgid: [u8; 16],
-    ) -> Result<()> {
-        require(is_global != 0 && port == 1, Errno::EINVAL)?;
-        let (source, _) = self
-            .addresses
-            .gid(sgid_index.into())
-            .ok_or(Errno::ENODATA)?;
-        let destination = Ipv6Addr::from(dgid);
-        let alike = source.to_canonical().is_ipv4() == destination.to_canonical().is_ipv4();
-        require(
-            !destination.is_unspecified() && (alike || is_multicast(dgid)),
-            Errno::EINVAL,
-        )?;
-        require(
-            is_multicast(dgid) || self.addresses.is_local(destination),
-            Errno::ETIMEDOUT,
-        )?;
-        self.vitals.set_gid(sgid_index, source.octets());
-        Ok(())
-    }
-
-    pub fn create_ah(
-        &mut self,
-        context: &Context,
-        pd: Rc<Pd>,
-        attr: &ib_uverbs_ah_attr,
-    ) -> Result<u32> {
-        self.check_path(
-            attr.is_global,
-            attr.port_num,
-            attr.grh.sgid_index,
-            attr.grh.dgid,
-        )?;
-        Ok(self.objects.add(context, |_| Ok(Ah { _pd: pd }))?.0)
-    }
-
-    /// Returns the key that last had a free index.
-    pub(super) fn take_key(&mut self, context: &Context) -> Result<u32> {
-        let mut free = context.free_keys.borrow_mut();
-        if free.is_empty() {
-            let block = self.key_blocks.take()?;
-            context.key_blocks.borrow_mut().push(block);
-            let first = block * limits::KEYS_IN_A_BLOCK;
-            free.extend((first..first + limits::KEYS_IN_A_BLOCK).map(|index| index << 8));
-        }
-        free.pop_front().ok_or(Errno::ENOMEM)
-    }
-
-    /// Once this returns, no byte moves under the key.
-    pub(super) fn withdraw_key(&mut self, context: &Context, key: u32) {
-        if let Some(entry) = context
-            .arena()
-            .key_entry(key)
-            .filter(|_| !context.is_closing())
-        {
-            entry.key.set(0);
-            self.revoke_turns(context);
-        }
-    }
-
     pub fn register(
         &mut self,
         context: &Rc<Context>,
@@ -223,13 +64,11 @@ impl Card {
             _ => None,
         };
 
-        let last = self.take_key(context)?;
-        let key = last & !0xff | ((last & 0xff) % 0xff + 1);
-        let region = Region {
+        let (handle, region) = self.add_keyed(context, |last| Region {
             context: context.clone(),
             pd: pd.into(),
             access: access.into(),
-            key,
+            key: last & !0xff | ((last & 0xff) % 0xff + 1),
             address,
             length,
             iova: if access & IBV_ACCESS_ZERO_BASED == 0 {
@@ -242,13 +81,7 @@ impl Card {
             private: mappings.is_some_and(|all| !all.iter().any(|it| it.shared)),
             mapping: mapping.into(),
             bound_windows: Cell::new(0),
-        };
-        let (handle, region) =
-            (self.objects.add(context, |_| Ok(region))).inspect_err(|_| context.free_key(last))?;
-        context
-            .keyed
-            .borrow_mut()
-            .insert(key >> 8, Keyed::Region(region.clone()));
+        })?;
         self.note_atomic_rights(&region);
         region.publish();
         Ok((handle, region))
