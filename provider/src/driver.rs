@@ -11,7 +11,7 @@ use crate::abi::verbs::{Completion, Sge};
 use crate::abi::{Plain, rxe::AddressVector, sys};
 use crate::error::Result;
 use crate::kernel::{CqSpec, Kernel, QpSpec, SrqSpec};
-use crate::library::Route;
+use crate::library::ResolvedPath;
 use crate::regions::{LocalKeys, Regions};
 use crate::request::{Opcodes, Request, Wqe};
 
@@ -51,7 +51,7 @@ pub trait Driver: Sized + Send + Sync + 'static {
     fn address(
         number: u32,
         attr: &sys::ib_uverbs_ah_attr,
-        resolve: impl FnOnce() -> Result<Route>,
+        resolve: impl FnOnce() -> Result<ResolvedPath>,
     ) -> Result<Address>;
 
     /// A failed create leaves nothing behind, in the kernel or here.

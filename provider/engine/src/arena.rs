@@ -19,7 +19,7 @@ use triomphe::Arc;
 
 pub const FIRST_SEGMENT: u64 = 64 << 20;
 pub const SEGMENTS: usize = 11;
-/// Where the table of keys starts. The seats are before it.
+/// Where the table of keys starts. The turn slots are before it.
 pub const KEYS: u64 = 1 << 20;
 
 /// The offsets that a segment covers.

@@ -8,8 +8,8 @@ use crate::execute::{End, Executor, Job, Outcome, Stop};
 use crate::key::PRIVATE;
 use crate::plan::{Direction, List, NO_REGION, Piece, Plan};
 use crate::requester::Request;
-use crate::seat::{BATCH, DEVICE};
 use crate::sync::{Consumer, Phase};
+use crate::turn_slot::{BATCH, DEVICE};
 
 const WORD: u32 = 8;
 /// Stands in a list until its place is known.
@@ -28,7 +28,7 @@ struct Operands {
 
 /// The caller has begun the turn and holds the send queue, as for [`crate::execute::execute`].
 pub fn execute(job: &mut Job<'_>, executor: &mut impl Executor) -> Outcome {
-    let lock = &job.responder.arena.seats().atomics;
+    let lock = &job.responder.arena.turn_slots().atomics;
     let found = lock.get();
     let held = Consumer::new(0, job.holder, job.turn.number());
     if found.holder() == DEVICE {
@@ -45,8 +45,8 @@ pub fn execute(job: &mut Job<'_>, executor: &mut impl Executor) -> Outcome {
     }; BATCH];
     let (count, mut stop) = gather(job, executor, &mut all);
     let all = all.get(..count).unwrap_or_default();
-    if let Some(lane) = &mut job.send_lane {
-        lane.take_tickets();
+    if let Some(subring) = &mut job.send_subring {
+        subring.take_tickets();
     }
     let done = if count == 0 {
         0
@@ -55,7 +55,7 @@ pub fn execute(job: &mut Job<'_>, executor: &mut impl Executor) -> Outcome {
     };
     lock.replace(held, held.advanced(0, Consumer::NOBODY));
     if done < count {
-        stop = if job.seat.turn.get() == job.turn {
+        stop = if job.turn_slot.turn.get() == job.turn {
             Stop::Fault
         } else {
             Stop::Busy
@@ -64,10 +64,10 @@ pub fn execute(job: &mut Job<'_>, executor: &mut impl Executor) -> Outcome {
 
     let signaled = requests(job).take(done).filter(|it| it.signaled).count() as u32;
     job.qp.send.consume(done as u32, done as u32, 0);
-    let event = job.send_lane.as_mut().and_then(|lane| {
-        let signaled = signaled.min(lane.staged);
-        lane.publish(signaled);
-        (signaled != 0).then(|| lane.notify(false))?
+    let event = job.send_subring.as_mut().and_then(|subring| {
+        let signaled = signaled.min(subring.staged);
+        subring.publish(signaled);
+        (signaled != 0).then(|| subring.notify(false))?
     });
     Outcome {
         stop,
@@ -110,11 +110,11 @@ fn gather(
         {
             return (count, Stop::More);
         }
-        if let Some(lane) = job.send_lane.as_mut().filter(|_| request.signaled) {
-            if let Err(full) = lane.reserve() {
+        if let Some(subring) = job.send_subring.as_mut().filter(|_| request.signaled) {
+            if let Err(full) = subring.reserve() {
                 return (count, Stop::SendCq(full));
             }
-            lane.stage(&request.completion(IBV_WC_SUCCESS));
+            subring.stage(&request.completion(IBV_WC_SUCCESS));
         }
         all[count] = operands;
         count += 1;
@@ -142,7 +142,7 @@ fn check(job: &Job<'_>, executor: &mut impl Executor, request: &Request<'_>) -> 
     let allowed = job.qp.qp_type.get() == IBV_QPT_RC
         && span.key.flags.get() & PRIVATE != 0
         && executor.reaches(End::Responder, &span)
-        && !job.receive_lane.has_message_for(span.address, WORD);
+        && !job.receive_subring.has_message_for(span.address, WORD);
     Some(Operands {
         target: span.into(),
         result: result.filter(|_| allowed)?,
@@ -180,7 +180,7 @@ fn read_and_write(job: &mut Job<'_>, executor: &mut impl Executor, all: &[Operan
     };
 
     executor.prepare(&read);
-    let Some(turn) = job.seat.turn.advance(job.turn, Phase::Copying) else {
+    let Some(turn) = job.turn_slot.turn.advance(job.turn, Phase::Copying) else {
         return 0;
     };
     job.turn = turn;

@@ -18,8 +18,8 @@ pub mod qp;
 mod records;
 pub mod requester;
 pub mod responder;
-pub mod seat;
 pub mod sync;
+pub mod turn_slot;
 pub mod vitals;
 
 pub use arena::{Arena, Record};

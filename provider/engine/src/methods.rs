@@ -52,13 +52,13 @@ pub struct Created {
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 pub struct Route {
     pub requester_version: u64,
-    pub send_lane: u64,
+    pub send_subring: u64,
     pub segments: u64,
     pub responder_version: u64,
     pub responder_arena: u64,
     pub responder_segments: u64,
     pub responder_qp: u64,
-    pub receive_lane: u64,
+    pub receive_subring: u64,
     /// The address space that has the responder's memory, with its process and its guard.
     pub guard: u64,
     pub space: u32,

@@ -23,8 +23,8 @@ pub struct Qp {
     pub qkey: U32,
     pub log2_mtu: U32,
     pub signal_all: U32,
-    /// The seat from which the program executes this QP's requests.
-    pub seat: U32,
+    /// The turn slot from which the program executes this QP's requests.
+    pub turn_slot: U32,
     /// Counts the times that the device executed what the poster had put off.
     pub picked_up: U32,
     /// For the log: the device's last wait for a request was for a receive.

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use crate::arena::{Shared, U64};
-use crate::{cq, key, qp, seat, vitals};
+use crate::{cq, key, qp, turn_slot, vitals};
 
 macro_rules! shared {
     ($($name:ty),*) => {$(
@@ -10,5 +10,11 @@ macro_rules! shared {
         unsafe impl Shared for $name {}
     )*};
 }
-shared!(U64, key::Key, cq::Cq, cq::Lane, cq::Cqe, vitals::Vitals);
-shared!(seat::Seats, qp::Qp, qp::Wqe, qp::ReceiveQueue, qp::Receive);
+shared!(U64, key::Key, cq::Cq, cq::Subring, cq::Cqe, vitals::Vitals);
+shared!(
+    turn_slot::TurnSlots,
+    qp::Qp,
+    qp::Wqe,
+    qp::ReceiveQueue,
+    qp::Receive
+);

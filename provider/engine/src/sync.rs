@@ -100,7 +100,7 @@ impl Turn {
     }
 }
 
-/// A seat's turn. The executor moves it forward, and the device can take it away.
+/// A turn slot's turn. The executor moves it forward, and the device can take it away.
 #[repr(transparent)]
 #[derive(Default)]
 pub struct TurnWord(AtomicU32);
@@ -111,7 +111,7 @@ impl TurnWord {
         Turn(self.0.load(Acquire))
     }
 
-    /// None if the seat is taken. A turn that begins after `revoke` looked sees whatever the device
+    /// None if the slot is taken. A turn that begins after `revoke` looked sees whatever the device
     /// withdrew before that.
     #[inline]
     pub fn begin(&self) -> Option<Turn> {
@@ -172,7 +172,7 @@ impl Consumer {
     /// With a QP's number: the oldest receive holds the first part of that QP's message.
     pub const RESERVED: u32 = 1 << 23;
 
-    /// The turn's number tells two holds by one seat apart.
+    /// The turn's number tells two holds by one turn slot apart.
     #[inline]
     pub fn new(index: u32, holder: u32, turn: u32) -> Self {
         let [index, holder] = [index, holder].map(|field| u64::from(field & Self::INDEX_MASK));

@@ -19,7 +19,7 @@ use zerocopy::IntoBytes;
 
 use crate::file::{File, Kind};
 use crate::next::Next;
-use crate::space::Turn;
+use crate::space::ReplyLock;
 use crate::{space, valgrind};
 
 /// The most pieces that a payload has.
@@ -150,8 +150,8 @@ fn exchange(
     let (family, style) = (AddressFamily::UNIX, SocketType::SEQPACKET);
     // A reply makes a file readable, which another thread would take for an `rdma_cm` event.
     let unwatched = file.kind == Kind::Verbs || is_single_threaded();
-    let turn = unwatched.then(|| Turn::take(file.opener)).flatten();
-    if turn.is_none()
+    let reply_lock = unwatched.then(|| ReplyLock::take(file.opener)).flatten();
+    if reply_lock.is_none()
         && let Ok((ours, theirs)) = net::socketpair(family, style, SocketFlags::CLOEXEC, None)
     {
         match send(Some(theirs.as_fd())) {
@@ -172,10 +172,10 @@ fn exchange(
     send(None)?;
     drop((mem, maps));
     // A message wakes only one sleeper in `recv`, and `await_event` may be another.
-    let sole_sleeper = turn.is_some() && file.kind == Kind::Verbs;
+    let sole_sleeper = reply_lock.is_some() && file.kind == Kind::Verbs;
     await_on_file(file, request.tag, sole_sleeper)?;
     let (reply, answer) = receive(file.socket, buffer)?;
-    if reply.signal_follows != 0 && turn.is_some() {
+    if reply.signal_follows != 0 && reply_lock.is_some() {
         // The file must be readable by the time the call returns. A child may take the signal.
         let limit = Timespec {
             tv_sec: 1,

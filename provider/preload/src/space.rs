@@ -66,9 +66,9 @@ pub fn id() -> Result<u64> {
 }
 
 /// The right to take a reply from a file that this process opened. One call at a time has it.
-pub struct Turn(&'static Process);
+pub struct ReplyLock(&'static Process);
 
-impl Turn {
+impl ReplyLock {
     /// Never waits.
     pub fn take(opener: u64) -> Option<Self> {
         let process = existing().filter(|it| opener != 0 && it.id.load(SeqCst) == opener)?;
@@ -76,7 +76,7 @@ impl Turn {
     }
 }
 
-impl Drop for Turn {
+impl Drop for ReplyLock {
     fn drop(&mut self) {
         self.0.calling.store(false, SeqCst);
     }

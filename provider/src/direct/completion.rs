@@ -133,13 +133,13 @@ impl SharedCq {
             match taken {
                 Ok(0) if is_foreign => self.context.kernel.place_messages(self.handle)?,
                 Ok(taken) => return Ok(taken),
-                Err(Unmapped) => self.map_new_lanes()?,
+                Err(Unmapped) => self.map_new_subrings()?,
             }
         }
     }
 
     #[cold]
-    fn map_new_lanes(&self) -> Result<()> {
+    fn map_new_subrings(&self) -> Result<()> {
         let before = self.context.arena.segments();
         self.context.extend()?;
         require!(

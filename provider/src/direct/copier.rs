@@ -6,7 +6,7 @@ use ferroce_engine::execute::{End, Executor};
 use ferroce_engine::key::{MAPPED, Span};
 use ferroce_engine::methods::Route;
 use ferroce_engine::plan::{Piece, Plan};
-use ferroce_engine::seat::{Scratch, Seat};
+use ferroce_engine::turn_slot::{Scratch, TurnSlot};
 
 use super::process;
 use crate::error::Errno;
@@ -16,7 +16,7 @@ const DEVICE_IS_FASTER: u32 = 16 << 10;
 
 pub struct Copier<'a> {
     pub route: &'a mut Route,
-    pub seat: &'a Seat,
+    pub turn_slot: &'a TurnSlot,
     pub scratch: &'a Scratch,
     pub space: u32,
     /// Only a stream can afford to wake the device.
@@ -60,7 +60,7 @@ impl Executor for Copier<'_> {
             base.set(address);
             length.set(1);
         }
-        self.seat.thread.set(process::thread_id());
+        self.turn_slot.thread.set(process::thread_id());
     }
 
     #[inline]

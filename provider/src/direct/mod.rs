@@ -31,7 +31,7 @@ use crate::abi::sys::*;
 use crate::driver::{Address, Attached, Driver, NewCq, NewQp, NewSrq};
 use crate::error::Result;
 use crate::kernel::{CqSpec, Kernel, QpSpec, SrqSpec};
-use crate::library::Route;
+use crate::library::ResolvedPath;
 use crate::request::Opcodes;
 
 pub struct Direct {
@@ -69,7 +69,7 @@ impl Driver for Direct {
     fn address(
         number: u32,
         attr: &ib_uverbs_ah_attr,
-        _: impl FnOnce() -> Result<Route>,
+        _: impl FnOnce() -> Result<ResolvedPath>,
     ) -> Result<Address> {
         let vector = AddressVector {
             dgid: attr.grh.dgid,

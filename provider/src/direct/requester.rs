@@ -8,8 +8,8 @@ use ferroce_engine::methods::{RING_CQ, RING_LATER, RING_NOW, RING_SRQ};
 use ferroce_engine::qp::{MULTICAST_QP, Qp};
 use ferroce_engine::requester::Request;
 use ferroce_engine::responder::Responder;
-use ferroce_engine::seat::{self, SEATS};
 use ferroce_engine::sync::Attention;
+use ferroce_engine::turn_slot::{self, TURN_SLOTS};
 use ferroce_engine::{Record, atomics};
 use triomphe::Arc;
 
@@ -32,7 +32,7 @@ pub struct Requester {
     pub qp: Record<Qp>,
     /// Fixed at creation, and so not read from shared memory.
     pub qp_num: u32,
-    seat: usize,
+    turn_slot: usize,
     /// How many runs in a row left their first request to the device.
     declines: AtomicU32,
     last_run: AtomicU64,
@@ -72,7 +72,7 @@ impl Requester {
     pub fn new(context: Arc<DirectContext>, qp: Record<Qp>, qp_num: u32) -> Self {
         Self {
             context,
-            seat: qp.seat.get() as usize % SEATS,
+            turn_slot: qp.turn_slot.get() as usize % TURN_SLOTS,
             qp,
             qp_num,
             declines: 0.into(),
@@ -182,10 +182,10 @@ impl Requester {
             }
             budget = budget.saturating_sub(outcome.bytes);
             match outcome.stop {
-                Stop::Empty | Stop::Atomic | Stop::SendCq(Full::Lane) => {}
+                Stop::Empty | Stop::Atomic | Stop::SendCq(Full::Subring) => {}
                 Stop::More if budget >= BUDGET / 8 => {}
                 Stop::Busy if occasion == Occasion::Post => std::hint::spin_loop(),
-                Stop::More | Stop::Busy | Stop::NoReceive | Stop::ReceiveCq(Full::Lane) => {
+                Stop::More | Stop::Busy | Stop::NoReceive | Stop::ReceiveCq(Full::Subring) => {
                     return Rest::Poster;
                 }
                 _ => {
@@ -220,47 +220,50 @@ impl Requester {
         occasion: Occasion,
     ) -> Option<Outcome> {
         let (context, qp) = (&*self.context, &*self.qp);
-        let (seats, holder) = (
-            context.arena.seats(),
-            seat::holder(context.id, self.seat as u32),
+        let (turn_slots, holder) = (
+            context.arena.turn_slots(),
+            turn_slot::holder(context.id, self.turn_slot as u32),
         );
-        let (seat, scratch) = (seats.seats.get(self.seat)?, seats.scratch.get(self.seat)?);
-        let Some(turn) = seat.begin(space) else {
+        let (turn_slot, scratch) = (
+            turn_slots.slots.get(self.turn_slot)?,
+            turn_slots.scratch.get(self.turn_slot)?,
+        );
+        let Some(turn) = turn_slot.begin(space) else {
             return Some(Outcome::BUSY);
         };
         if qp.send.executor.acquire(holder).is_err() {
-            seat.turn.end(turn);
+            turn_slot.turn.end(turn);
             return Some(Outcome::BUSY);
         }
         let peer = &**route.responder.arena();
-        let lanes = route.is_current(qp).then(|| {
-            Producer::new(&context.arena, &route.send_lane)
-                .zip(Producer::new(peer, &route.receive_lane))
+        let subrings = route.is_current(qp).then(|| {
+            Producer::new(&context.arena, &route.send_subring)
+                .zip(Producer::new(peer, &route.receive_subring))
         });
-        let outcome = lanes.flatten().map(|(send_lane, receive_lane)| {
+        let outcome = subrings.flatten().map(|(send_subring, receive_subring)| {
             let mut job = Job {
                 vitals: &context.vitals,
-                seat,
+                turn_slot,
                 scratch,
                 turn,
                 holder,
                 arena: &context.arena,
                 qp,
-                send_lane: Some(send_lane),
+                send_subring: Some(send_subring),
                 responder: Responder {
                     arena: peer,
                     qp: &route.responder,
                 },
                 responder_context: route.granted.responder_context,
-                receive_lane,
-                receive_lane_offset: route.granted.receive_lane,
+                receive_subring,
+                receive_subring_offset: route.granted.receive_subring,
                 budget,
                 scope: Scope::Batch,
             };
             let streaming = occasion != Occasion::Post;
             let mut copier = Copier {
                 route: &mut route.granted,
-                seat,
+                turn_slot,
                 scratch,
                 space,
                 streaming,
@@ -270,13 +273,13 @@ impl Requester {
             if (outcome.stop, outcome.requests) == (Stop::Atomic, 0) {
                 outcome = atomics::execute(&mut job, &mut copier);
             }
-            if outcome.stop == Stop::SendCq(Full::Lane) {
-                route.send_lane.producer.outgrown.set(1);
+            if outcome.stop == Stop::SendCq(Full::Subring) {
+                route.send_subring.producer.outgrown.set(1);
             }
             outcome
         });
         qp.send.executor.release();
-        seat.turn.end(turn);
+        turn_slot.turn.end(turn);
         outcome.inspect(|outcome| self.raise_events(outcome))
     }
 

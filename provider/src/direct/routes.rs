@@ -1,7 +1,7 @@
 //! The routes on which a QP's poster executes its own requests.
 
 use ferroce_engine::Record;
-use ferroce_engine::cq::Lane;
+use ferroce_engine::cq::Subring;
 use ferroce_engine::methods;
 use ferroce_engine::qp::Qp;
 
@@ -13,9 +13,9 @@ const DATAGRAM_ROUTES: u32 = 256;
 
 pub struct Route {
     pub granted: methods::Route,
-    pub send_lane: Record<Lane>,
+    pub send_subring: Record<Subring>,
     pub responder: Record<Qp>,
-    pub receive_lane: Record<Lane>,
+    pub receive_subring: Record<Subring>,
     remote_qp: u32,
 }
 
@@ -26,9 +26,9 @@ impl Route {
         let own = context.own_arena(granted.segments)?;
         let peer = context.arena_of(granted.responder_arena, granted.responder_segments)?;
         Ok(Self {
-            send_lane: Record::new(&own, granted.send_lane).ok_or(Errno::EPROTO)?,
+            send_subring: Record::new(&own, granted.send_subring).ok_or(Errno::EPROTO)?,
             responder: Record::new(&peer, granted.responder_qp).ok_or(Errno::EPROTO)?,
-            receive_lane: Record::new(&peer, granted.receive_lane).ok_or(Errno::EPROTO)?,
+            receive_subring: Record::new(&peer, granted.receive_subring).ok_or(Errno::EPROTO)?,
             granted,
             remote_qp,
         })
@@ -38,7 +38,7 @@ impl Route {
     #[inline]
     pub fn is_current(&self, requester: &Qp) -> bool {
         requester.version.get() == self.granted.requester_version
-            && self.send_lane.producer.outgrown.get() == 0
+            && self.send_subring.producer.outgrown.get() == 0
             && self.responder.version.get() == self.granted.responder_version
     }
 }

@@ -3,8 +3,8 @@
 use ferroce_engine::arena::OwnedRing;
 use ferroce_engine::arena::{U64, write_bytes};
 use ferroce_engine::qp::{self, Path, Wqe};
-use ferroce_engine::seat::BATCH;
 use ferroce_engine::sync::Attention;
+use ferroce_engine::turn_slot::BATCH;
 use triomphe::Arc;
 
 use super::completion::SharedCq;

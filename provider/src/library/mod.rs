@@ -81,7 +81,7 @@ impl OpenContext {
 }
 
 /// What the host's tables say about an address handle's two ends.
-pub struct Route {
+pub struct ResolvedPath {
     pub source_gid: [u8; 16],
     pub destination_mac: [u8; 6],
 }
@@ -235,7 +235,7 @@ impl Library {
     }
 
     /// Looks up an address handle's source GID and its next hop.
-    pub fn resolve(&self, context: OpenContext, attr: &ibv_ah_attr) -> Result<Route> {
+    pub fn resolve(&self, context: OpenContext, attr: &ibv_ah_attr) -> Result<ResolvedPath> {
         type ResolveMac = unsafe extern "C" fn(
             *mut ibv_context,
             *mut ibv_ah_attr,
@@ -255,7 +255,7 @@ impl Library {
             EHOSTUNREACH,
             "no route or neighbour entry leads to the destination GID"
         );
-        Ok(Route {
+        Ok(ResolvedPath {
             source_gid,
             destination_mac,
         })

@@ -4,23 +4,23 @@ use std::net::Ipv6Addr;
 
 use crate::abi::rxe::{AddressVector, NETWORK_IPV4, NETWORK_IPV6};
 use crate::abi::sys::ib_uverbs_ah_attr;
-use crate::library::Route;
+use crate::library::ResolvedPath;
 
-pub fn vector(attr: &ib_uverbs_ah_attr, route: Route) -> AddressVector {
+pub fn vector(attr: &ib_uverbs_ah_attr, path: ResolvedPath) -> AddressVector {
     let grh = &attr.grh;
     AddressVector {
         port_num: attr.port_num,
         network_type: Ipv6Addr::from(grh.dgid)
             .to_ipv4_mapped()
             .map_or(NETWORK_IPV6, |_| NETWORK_IPV4),
-        dmac: route.destination_mac,
+        dmac: path.destination_mac,
         dgid: grh.dgid,
         flow_label: grh.flow_label,
         sgid_index: grh.sgid_index,
         hop_limit: grh.hop_limit,
         traffic_class: grh.traffic_class,
         padding: 0,
-        sgid_addr: socket_address(route.source_gid),
+        sgid_addr: socket_address(path.source_gid),
         dgid_addr: socket_address(grh.dgid),
     }
 }

@@ -44,7 +44,7 @@ use crate::abi::verbs::{self, WR_ATOMIC_WRITE, WR_FLUSH};
 use crate::driver::{Address, Attached, Driver, NewCq, NewQp, NewSrq};
 use crate::error::Result;
 use crate::kernel::{self, CqSpec, Kernel, QpSpec, SrqSpec};
-use crate::library::Route;
+use crate::library::ResolvedPath;
 use crate::request::Opcodes;
 
 /// The most entries that one CQ of the kernel holds.
@@ -119,7 +119,7 @@ impl Driver for Rxe {
     fn address(
         number: u32,
         attr: &ib_uverbs_ah_attr,
-        resolve: impl FnOnce() -> Result<Route>,
+        resolve: impl FnOnce() -> Result<ResolvedPath>,
     ) -> Result<Address> {
         let vector = if number == 0 {
             address::vector(attr, resolve()?)

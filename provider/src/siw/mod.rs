@@ -25,7 +25,7 @@ use crate::abi::sys::*;
 use crate::driver::{Address, Attached, Driver, NewCq, NewQp, NewSrq};
 use crate::error::Result;
 use crate::kernel::{CqSpec, Kernel, QpSpec, SrqSpec};
-use crate::library::Route;
+use crate::library::ResolvedPath;
 use crate::request::Opcodes;
 
 /// The most that the kernel accepts. It rounds that up to more than `MAX_CQE`.
@@ -73,7 +73,7 @@ impl Driver for Siw {
     fn address(
         _: u32,
         _: &ib_uverbs_ah_attr,
-        _: impl FnOnce() -> Result<Route>,
+        _: impl FnOnce() -> Result<ResolvedPath>,
     ) -> Result<Address> {
         Err(error!(EOPNOTSUPP, "iWARP has no address handles"))
     }

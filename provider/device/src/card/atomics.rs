@@ -60,7 +60,7 @@ impl Card {
     }
 
     fn lock_atomics(&self, context: &Context) {
-        self.seize(&context.arena().seats().atomics);
+        self.seize(&context.arena().turn_slots().atomics);
     }
 
     /// One process may register the same memory in two contexts. No one lock then covers it, so the
@@ -105,7 +105,7 @@ impl Card {
 impl Context {
     fn unlock_atomics(&self) {
         if !self.shares_atomics.get() {
-            let lock = &self.arena().seats().atomics;
+            let lock = &self.arena().turn_slots().atomics;
             lock.replace(lock.get(), Consumer::new(0, Consumer::NOBODY, 0));
         }
     }

@@ -32,12 +32,12 @@ pub struct Context {
     /// The last key of each index that is free, the longest free first.
     pub(super) free_keys: RefCell<VecDeque<u32>>,
     pub(super) key_blocks: RefCell<Vec<u32>>,
-    /// The seats that were given a route, as bits.
-    pub(super) seats_in_use: Cell<u32>,
+    /// The turn slots that were given a route, as bits.
+    pub(super) turn_slots_in_use: Cell<u32>,
     /// The contexts that were given a route to this one, and those to which this one was.
     pub(super) visitors: RefCell<FxHashSet<u32>>,
     pub(super) hosts: RefCell<FxHashMap<u64, u32>>,
-    /// The handles of the CQs in which its seats have lanes.
+    /// The handles of the CQs in which its turn slots have subrings.
     pub(super) produces_for: RefCell<FxHashSet<u32>>,
     /// Its memory may take atomics through another context too.
     pub(super) shares_atomics: Cell<bool>,
@@ -90,7 +90,7 @@ impl Card {
             keyed: RefCell::default(),
             free_keys: RefCell::default(),
             key_blocks: RefCell::default(),
-            seats_in_use: Cell::default(),
+            turn_slots_in_use: Cell::default(),
             visitors: RefCell::default(),
             hosts: RefCell::default(),
             produces_for: RefCell::default(),

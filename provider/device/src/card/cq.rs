@@ -1,4 +1,4 @@
-//! Completion queues, and their lanes.
+//! Completion queues, and their subrings.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use ferroce_abi::sys::IBV_EVENT_CQ_ERR;
 use ferroce_abi::verbs::Completion;
 use ferroce_engine::arena::U64;
-use ferroce_engine::cq::{self, BY_DEVICE, Backlog, Cqe, Full, LANES, Producer, RETIRED};
-use ferroce_engine::seat::{DEVICE, of_holder};
+use ferroce_engine::cq::{self, BY_DEVICE, Backlog, Cqe, Full, Producer, RETIRED, SUBRINGS};
+use ferroce_engine::turn_slot::{DEVICE, of_holder};
 use nix::errno::Errno;
 use nix::sys::uio::RemoteIoVec;
 use rustc_hash::FxHashMap;
@@ -18,25 +18,25 @@ use super::heap::{Owned, RingBlock};
 use super::{Card, Context, Kind, Object, limits};
 use crate::{Result, require};
 
-/// A sender's lane for receives holds no more, and beyond it the device takes over. The other
-/// lanes grow as they fill.
-const LANE_DEPTH: u32 = 512;
-/// Places that programs cannot take, so that the device's lane can always grow.
+/// A sender's subring for receives holds no more, and beyond it the device takes over. The other
+/// subrings grow as they fill.
+const SUBRING_DEPTH: u32 = 512;
+/// Places that programs cannot take, so that the device's subring can always grow.
 const PLACES_FOR_THE_DEVICE: usize = 24;
 
-/// A turn fills a lane of each kind, and both may be of one CQ.
+/// A turn fills a subring of each kind, and both may be of one CQ.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Queue {
     Send,
     Receive,
 }
 
-pub struct Lane {
-    pub record: Owned<cq::Lane>,
+pub struct Subring {
+    pub record: Owned<cq::Subring>,
     ring: RingBlock,
     place: usize,
-    /// The lane that it replaced, to which routes may still lead.
-    _outgrown: Option<Rc<Lane>>,
+    /// The subring that it replaced, to which routes may still lead.
+    _outgrown: Option<Rc<Subring>>,
 }
 
 pub struct Cq {
@@ -46,10 +46,10 @@ pub struct Cq {
     /// How many CQs its context had before it.
     pub(super) ordinal: u32,
     pub capacity: Cell<u32>,
-    /// By the holder's number of the seat that produces.
-    lanes: RefCell<FxHashMap<(u32, Queue), Rc<Lane>>>,
+    /// By the holder's number of the turn slot that produces.
+    subrings: RefCell<FxHashMap<(u32, Queue), Rc<Subring>>>,
     /// Those that the consumer has yet to empty.
-    retired: RefCell<Vec<Rc<Lane>>>,
+    retired: RefCell<Vec<Rc<Subring>>>,
     completion_events: Events,
     events_seen: Cell<u32>,
     async_events: Events,
@@ -62,15 +62,16 @@ impl Object for Cq {
 }
 
 impl Cq {
-    fn add_lane(&self, holder: u32, queue: Queue, depth: u32) -> Result<Rc<Lane>> {
-        let (places, mut retired) = (&self.record.lanes, self.retired.borrow_mut());
-        retired.retain(|lane| places[lane.place].get() != 0);
-        let mut taken = [false; LANES];
-        (self.lanes.borrow().values().chain(&*retired)).for_each(|lane| taken[lane.place] = true);
+    fn add_subring(&self, holder: u32, queue: Queue, depth: u32) -> Result<Rc<Subring>> {
+        let (places, mut retired) = (&self.record.subrings, self.retired.borrow_mut());
+        retired.retain(|subring| places[subring.place].get() != 0);
+        let mut taken = [false; SUBRINGS];
+        (self.subrings.borrow().values().chain(&*retired))
+            .for_each(|subring| taken[subring.place] = true);
         let allowed = if holder == DEVICE {
-            LANES
+            SUBRINGS
         } else {
-            LANES - PLACES_FOR_THE_DEVICE
+            SUBRINGS - PLACES_FOR_THE_DEVICE
         };
         let place = taken[..allowed]
             .iter()
@@ -80,78 +81,81 @@ impl Cq {
         let heap = &self.context.heap;
         let has_messages = holder != DEVICE && queue == Queue::Receive;
         let ring = heap.ring::<Cqe>(depth, if has_messages { cq::MAX_INLINE } else { 0 })?;
-        let record = heap.record::<cq::Lane>()?;
+        let record = heap.record::<cq::Subring>()?;
         ring.describe(&record.cqes);
         record.cq.set(self.record.offset());
         record.cq_handle.set(self.handle);
-        places[place].set(cq::lane_place(record.offset()));
+        places[place].set(cq::subring_place(record.offset()));
         self.record
-            .lane_count
-            .set(self.record.lane_count.get().max(place as u32 + 1));
-        let lane = Rc::new(Lane {
+            .subring_count
+            .set(self.record.subring_count.get().max(place as u32 + 1));
+        let subring = Rc::new(Subring {
             record,
             ring,
             place,
             _outgrown: self
-                .existing_lane(holder, queue)
+                .existing_subring(holder, queue)
                 .filter(|_| holder != DEVICE),
         });
         if let Some(old) = self
-            .lanes
+            .subrings
             .borrow_mut()
-            .insert((holder, queue), lane.clone())
+            .insert((holder, queue), subring.clone())
         {
             retired.push(self.retire(old));
         }
-        Ok(lane)
+        Ok(subring)
     }
 
-    fn retire(&self, lane: Rc<Lane>) -> Rc<Lane> {
-        self.record.lanes[lane.place].set(cq::lane_place(lane.record.offset()) | RETIRED);
-        lane
+    fn retire(&self, subring: Rc<Subring>) -> Rc<Subring> {
+        self.record.subrings[subring.place]
+            .set(cq::subring_place(subring.record.offset()) | RETIRED);
+        subring
     }
 
-    pub(super) fn existing_lane(&self, holder: u32, queue: Queue) -> Option<Rc<Lane>> {
-        self.lanes.borrow().get(&(holder, queue)).cloned()
+    pub(super) fn existing_subring(&self, holder: u32, queue: Queue) -> Option<Rc<Subring>> {
+        self.subrings.borrow().get(&(holder, queue)).cloned()
     }
 
-    pub(super) fn lane(&self, holder: u32, queue: Queue) -> Result<Rc<Lane>> {
+    pub(super) fn subring(&self, holder: u32, queue: Queue) -> Result<Rc<Subring>> {
         let depth = if holder != DEVICE && queue == Queue::Receive {
-            LANE_DEPTH
+            SUBRING_DEPTH
         } else {
             64
         };
-        match self.existing_lane(holder, queue) {
-            Some(lane) if holder == DEVICE || lane.record.producer.outgrown.get() == 0 => Ok(lane),
+        match self.existing_subring(holder, queue) {
+            Some(subring) if holder == DEVICE || subring.record.producer.outgrown.get() == 0 => {
+                Ok(subring)
+            }
             Some(_) => self.grow(holder, queue),
-            None => self.add_lane(holder, queue, depth.min(self.capacity.get())),
+            None => self.add_subring(holder, queue, depth.min(self.capacity.get())),
         }
     }
 
-    fn grow(&self, holder: u32, queue: Queue) -> Result<Rc<Lane>> {
+    fn grow(&self, holder: u32, queue: Queue) -> Result<Rc<Subring>> {
         let depth = self
-            .existing_lane(holder, queue)
-            .map_or(1, |lane| lane.ring.entries);
+            .existing_subring(holder, queue)
+            .map_or(1, |subring| subring.ring.entries);
         require(depth <= 2 * limits::CQES, Errno::ENOMEM)?;
-        self.add_lane(holder, queue, depth * 4)
+        self.add_subring(holder, queue, depth * 4)
     }
 
-    pub(super) fn retire_lanes_of(&self, context: u32) {
-        let mut lanes = self.lanes.borrow_mut();
-        let gone =
-            lanes.extract_if(|&(holder, _), _| holder != DEVICE && of_holder(holder).0 == context);
+    pub(super) fn retire_subrings_of(&self, context: u32) {
+        let mut subrings = self.subrings.borrow_mut();
+        let gone = subrings
+            .extract_if(|&(holder, _), _| holder != DEVICE && of_holder(holder).0 == context);
         self.retired
             .borrow_mut()
-            .extend(gone.map(|(_, lane)| self.retire(lane)));
+            .extend(gone.map(|(_, subring)| self.retire(subring)));
     }
 
-    pub(super) fn producer<'a>(&'a self, lane: &'a Lane) -> Option<Producer<'a>> {
-        Producer::new(self.context.arena(), &lane.record)
+    pub(super) fn producer<'a>(&'a self, subring: &'a Subring) -> Option<Producer<'a>> {
+        Producer::new(self.context.arena(), &subring.record)
     }
 
     /// False if the CQ has overflowed, which it then reports.
     pub(super) fn make_room(&self, queue: Queue, full: Full) -> bool {
-        if full == Full::Lane && self.grow(DEVICE, queue).is_ok() {
+        if full == Full::Subring && self.grow(DEVICE, queue).is_ok() {
             return true;
         }
         if !self.overflowing.replace(true) {
@@ -162,8 +166,8 @@ impl Cq {
 
     /// Adds a completion of the device's own making.
     pub(super) fn complete(&self, queue: Queue, completion: &Completion) {
-        while let Ok(lane) = self.lane(DEVICE, queue)
-            && let Some(mut producer) = self.producer(&lane)
+        while let Ok(subring) = self.subring(DEVICE, queue)
+            && let Some(mut producer) = self.producer(&subring)
         {
             match producer.reserve() {
                 Ok(()) => {
@@ -190,23 +194,23 @@ impl Cq {
         self.events_seen.set(seen);
     }
 
-    /// The CQEs of a lane whose messages are not yet in their buffers.
+    /// The CQEs of a subring whose messages are not yet in their buffers.
     pub(super) fn waiting_messages<'a>(
         &'a self,
-        lane: &'a Lane,
+        subring: &'a Subring,
     ) -> impl Iterator<Item = (&'a Cqe, &'a [U64])> {
-        let cqes = Backlog::of(self.context.arena(), &lane.record)
+        let cqes = Backlog::of(self.context.arena(), &subring.record)
             .into_iter()
             .flat_map(Backlog::cqes);
-        cqes.take(LANE_DEPTH as usize)
+        cqes.take(SUBRING_DEPTH as usize)
             .filter(|(cqe, _)| cqe.inline_length.get() != 0)
     }
 
-    /// Copies a lane's waiting messages to their buffers, or only those for one region. False if
+    /// Copies a subring's waiting messages to their buffers, or only those for one region. False if
     /// a poll is doing the same.
-    pub(super) fn place_messages(&self, lane: &Lane, only: Option<u32>) -> bool {
+    pub(super) fn place_messages(&self, subring: &Subring, only: Option<u32>) -> bool {
         let wanted = || {
-            (self.waiting_messages(lane))
+            (self.waiting_messages(subring))
                 .filter(|(cqe, _)| only.is_none_or(|key| key == cqe.key.get()))
         };
         if wanted().next().is_none() {
@@ -242,8 +246,13 @@ impl Cq {
     pub fn place_all_messages(&self, only: Option<u32>) {
         // Only a poller that is stopped or dead takes this long, and it then drops the messages.
         let deadline = Instant::now() + Duration::from_millis(500);
-        for lane in self.lanes.borrow().values().chain(&*self.retired.borrow()) {
-            while !self.place_messages(lane, only) && Instant::now() < deadline {
+        for subring in self
+            .subrings
+            .borrow()
+            .values()
+            .chain(&*self.retired.borrow())
+        {
+            while !self.place_messages(subring, only) && Instant::now() < deadline {
                 std::thread::yield_now();
             }
         }
@@ -283,7 +292,7 @@ impl Card {
                 handle,
                 ordinal,
                 capacity: Cell::default(),
-                lanes: RefCell::default(),
+                subrings: RefCell::default(),
                 retired: RefCell::default(),
                 completion_events,
                 events_seen: Cell::default(),
@@ -299,7 +308,7 @@ impl Card {
     }
 
     pub(super) fn destroy_cq(&self, cq: &Cq) -> [u32; 2] {
-        for &(holder, _) in cq.lanes.borrow().keys() {
+        for &(holder, _) in cq.subrings.borrow().keys() {
             if let Some(producer) = self.contexts.get(&of_holder(holder).0) {
                 producer.produces_for.borrow_mut().remove(&cq.handle);
             }

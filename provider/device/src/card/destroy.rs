@@ -45,7 +45,7 @@ impl Card {
         for handle in context.produces_for.take() {
             self.objects
                 .find::<Cq>(handle)
-                .inspect(|cq| cq.retire_lanes_of(context.id));
+                .inspect(|cq| cq.retire_subrings_of(context.id));
         }
         for host in context
             .hosts

@@ -71,7 +71,7 @@ pub struct Card {
     /// Numbers arenas and the versions of QPs. None is used twice.
     serial: u64,
     schedule: Schedule,
-    /// Holds the device's own seat, which no client maps.
+    /// Holds the device's own turn slot, which no client maps.
     own_arena: Rc<Arena>,
     own_space: Rc<Space>,
     /// What a copy between two other processes passes through.

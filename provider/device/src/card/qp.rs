@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use ferroce_abi::sys::*;
 use ferroce_engine::qp::{self, Wqe};
 use ferroce_engine::requester::Request;
-use ferroce_engine::seat::{self, DEVICE, SEATS};
+use ferroce_engine::turn_slot::{self, DEVICE, TURN_SLOTS};
 use nix::errno::Errno;
 
 use super::events::Events;
@@ -28,7 +28,7 @@ pub struct Qp {
     pub(super) ring: RingBlock,
     pub number: u32,
     pub(super) qp_type: u32,
-    pub(super) seat: u32,
+    pub(super) turn_slot: u32,
     pub(super) pd: Rc<Pd>,
     pub(super) send_cq: Rc<Cq>,
     pub(super) recv_cq: Rc<Cq>,
@@ -84,9 +84,9 @@ impl Qp {
         (IBV_QPS_RTR..=IBV_QPS_SQE).contains(&self.state())
     }
 
-    /// The number by which queues know the seat that its program executes from.
+    /// The number by which queues know the turn slot that its program executes from.
     pub(super) fn holder(&self) -> u32 {
-        seat::holder(self.context.id, self.seat)
+        turn_slot::holder(self.context.id, self.turn_slot)
     }
 
     pub(super) fn oldest_request(&self) -> Option<Request<'_>> {
@@ -181,8 +181,8 @@ impl Card {
             ring,
             number,
             qp_type,
-            // Threads that keep to their own CQs then seldom share a seat.
-            seat: send_cq.ordinal % SEATS as u32,
+            // Threads that keep to their own CQs then seldom share a turn slot.
+            turn_slot: send_cq.ordinal % TURN_SLOTS as u32,
             pd,
             send_cq,
             recv_cq,
@@ -206,7 +206,7 @@ impl Card {
         record.qp_num.set(number);
         record.pd.set(qp.pd.handle);
         record.signal_all.set(signal_all.into());
-        record.seat.set(qp.seat);
+        record.turn_slot.set(qp.turn_slot);
         record.receives.set(qp.receives.record.offset());
         self.qps.insert(number, qp.clone());
         Ok((handle, qp))

@@ -10,7 +10,7 @@ use ferroce_engine::execute::{self, End, Job, Outcome, Scope, Stop};
 use ferroce_engine::qp::Path;
 use ferroce_engine::requester::Request;
 use ferroce_engine::responder::{Nak, Responder};
-use ferroce_engine::seat::DEVICE;
+use ferroce_engine::turn_slot::DEVICE;
 
 use super::ah::is_multicast;
 use super::copy::{BUDGET, Copier, Fault};
@@ -211,10 +211,10 @@ impl Card {
 
     pub(super) fn copier<'a>(&'a mut self, qp: &'a Qp, responder: &'a Qp) -> Copier<'a> {
         let (cq, mut awaited) = (&responder.recv_cq, Vec::new());
-        if let Some(lane) = cq.existing_lane(qp.holder(), Queue::Receive) {
+        if let Some(subring) = cq.existing_subring(qp.holder(), Queue::Receive) {
             let range = |address: u64, length: u32| address..address.saturating_add(length.into());
             awaited.extend(
-                cq.waiting_messages(&lane)
+                cq.waiting_messages(&subring)
                     .map(|(cqe, _)| range(cqe.address.get(), cqe.inline_length.get())),
             );
         }
@@ -228,7 +228,7 @@ impl Card {
         }
     }
 
-    /// None if a lane cannot be had.
+    /// None if a subring cannot be had.
     fn turn(
         &mut self,
         qp: &Qp,
@@ -237,30 +237,33 @@ impl Card {
         completes: bool,
     ) -> Option<(Outcome, Option<Fault>)> {
         let (own_arena, vitals) = (self.own_arena.clone(), self.vitals);
-        let (seat, scratch) = (&own_arena.seats().seats[0], &own_arena.seats().scratch[0]);
-        let (send_lane, receive_lane) = (
-            qp.send_cq.lane(DEVICE, Queue::Send).ok()?,
-            responder.recv_cq.lane(DEVICE, Queue::Receive).ok()?,
+        let (turn_slot, scratch) = (
+            &own_arena.turn_slots().slots[0],
+            &own_arena.turn_slots().scratch[0],
+        );
+        let (send_subring, receive_subring) = (
+            qp.send_cq.subring(DEVICE, Queue::Send).ok()?,
+            responder.recv_cq.subring(DEVICE, Queue::Receive).ok()?,
         );
         let mut job = Job {
             vitals,
-            seat,
+            turn_slot,
             scratch,
             holder: DEVICE,
             arena: qp.context.arena(),
             qp: &qp.record,
-            send_lane: qp.send_cq.producer(&send_lane).filter(|_| completes),
+            send_subring: qp.send_cq.producer(&send_subring).filter(|_| completes),
             responder: responder.responder_half(),
             responder_context: responder.context.id,
-            receive_lane: responder.recv_cq.producer(&receive_lane)?,
-            receive_lane_offset: receive_lane.record.offset(),
+            receive_subring: responder.recv_cq.producer(&receive_subring)?,
+            receive_subring_offset: receive_subring.record.offset(),
             budget: BUDGET,
             scope,
-            turn: seat.turn.begin()?,
+            turn: turn_slot.turn.begin()?,
         };
         let mut copier = self.copier(qp, responder);
         let outcome = execute::execute(&mut job, &mut copier);
-        seat.turn.end(job.turn);
+        turn_slot.turn.end(job.turn);
         for (cq, _) in [&qp.send_cq, &responder.recv_cq]
             .into_iter()
             .zip(outcome.cq_events)
@@ -274,10 +277,10 @@ impl Card {
 
     /// Puts the requester's earlier messages into their buffers, before a request for the same bytes.
     pub(super) fn place_earlier(&self, qp: &Qp, cq: &Cq) -> Option<Next> {
-        let lane = cq
-            .existing_lane(qp.holder(), Queue::Receive)
-            .filter(|lane| cq.waiting_messages(lane).next().is_some())?;
-        if cq.place_messages(&lane, None) {
+        let subring = cq
+            .existing_subring(qp.holder(), Queue::Receive)
+            .filter(|subring| cq.waiting_messages(subring).next().is_some())?;
+        if cq.place_messages(&subring, None) {
             Some(Next::Step)
         } else {
             qp.wait(Reason::Poller, None)

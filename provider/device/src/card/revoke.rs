@@ -2,42 +2,43 @@
 
 use std::time::{Duration, Instant};
 
-use ferroce_engine::cq::Lane;
-use ferroce_engine::seat::{DEVICE, SEATS, Seat, of_holder};
+use ferroce_engine::cq::Subring;
 use ferroce_engine::sync::{Consumer, ConsumerWord, Phase, Turn};
+use ferroce_engine::turn_slot::{DEVICE, TURN_SLOTS, TurnSlot, of_holder};
 
 use super::{Card, Context, Cq};
 use crate::os::thread;
 
 impl Context {
-    fn seats(&self) -> impl Iterator<Item = usize> + use<> {
-        let in_use = self.seats_in_use.get();
-        (0..SEATS).filter(move |seat| in_use >> seat & 1 != 0)
+    fn turn_slots(&self) -> impl Iterator<Item = usize> + use<> {
+        let in_use = self.turn_slots_in_use.get();
+        (0..TURN_SLOTS).filter(move |turn_slot| in_use >> turn_slot & 1 != 0)
     }
 
-    fn seat(&self, number: usize) -> &Seat {
-        &self.arena().seats().seats[number]
+    fn turn_slot(&self, number: usize) -> &TurnSlot {
+        &self.arena().turn_slots().slots[number]
     }
 
-    /// Whether the process that last took this seat has ended, while a relative keeps the context.
-    fn has_died_in(&self, seat: &Seat) -> bool {
-        let space = self.space(|space| space.id == seat.space.get());
+    /// Whether the last process to take this slot has ended, while a relative keeps the context.
+    fn has_died_in(&self, turn_slot: &TurnSlot) -> bool {
+        let space = self.space(|space| space.id == turn_slot.space.get());
         space.is_none_or(|space| !space.is_alive())
     }
 }
 
 /// Waits for a copy whose pieces were spoiled. If it has started it runs to its end; and a thread
 /// that is asleep, stopped or running its own code has not started it, or is past it.
-fn await_copy(context: &Context, seat: &Seat, revoked: Turn) {
+fn await_copy(context: &Context, turn_slot: &TurnSlot, revoked: Turn) {
     let (start, mut first_user_time) = (Instant::now(), None);
-    while seat.turn.get() == revoked {
+    while turn_slot.turn.get() == revoked {
         if start.elapsed() < Duration::from_micros(50) {
             std::hint::spin_loop();
             continue;
         }
-        let space = context.space(|space| space.id == seat.space.get());
-        let its_own = space.is_some_and(|space| thread::belongs_to(seat.thread.get(), space.pid));
-        let Some(thread) = thread::look_at(seat.thread.get()).filter(|_| its_own) else {
+        let space = context.space(|space| space.id == turn_slot.space.get());
+        let its_own =
+            space.is_some_and(|space| thread::belongs_to(turn_slot.thread.get(), space.pid));
+        let Some(thread) = thread::look_at(turn_slot.thread.get()).filter(|_| its_own) else {
             return;
         };
         if !thread.may_be_in_a_copy
@@ -50,17 +51,17 @@ fn await_copy(context: &Context, seat: &Seat, revoked: Turn) {
 }
 
 impl Card {
-    fn revoke_seat(&self, context: &Context, number: usize) {
-        let seat = context.seat(number);
-        let turn = seat.turn.revoke();
+    fn revoke_turn_slot(&self, context: &Context, number: usize) {
+        let turn_slot = context.turn_slot(number);
+        let turn = turn_slot.turn.revoke();
         match turn.phase() {
             Phase::Idle | Phase::Planning | Phase::Revoked => {}
             Phase::Copying => {
-                context.arena().seats().scratch[number].local.spoil();
-                await_copy(context, seat, turn.at(Phase::Revoked));
+                context.arena().turn_slots().scratch[number].local.spoil();
+                await_copy(context, turn_slot, turn.at(Phase::Revoked));
             }
             Phase::Committed => {
-                let Some(commit) = seat.recorded(turn) else {
+                let Some(commit) = turn_slot.recorded(turn) else {
                     return;
                 };
                 let responder = self.contexts.get(&commit.context);
@@ -88,8 +89,8 @@ impl Card {
     pub(super) fn revoke_turns(&self, context: &Context) {
         for executor in self.executors(context) {
             executor
-                .seats()
-                .for_each(|number| self.revoke_seat(executor, number));
+                .turn_slots()
+                .for_each(|number| self.revoke_turn_slot(executor, number));
         }
     }
 
@@ -100,32 +101,32 @@ impl Card {
             let found = word.get();
             let (context, number) = of_holder(found.holder());
             if let Some(context) = self.contexts.get(&context) {
-                self.revoke_seat(context, number);
+                self.revoke_turn_slot(context, number);
             }
             let held = Consumer::new(found.index(), DEVICE, 0);
             word.replace(found, held).then_some(held)
         })
     }
 
-    /// Frees the seat of a process that died in its turn. False if it lives.
+    /// Frees the turn slot of a process that died in its turn. False if it lives.
     pub(super) fn clear_if_dead(&self, context: &Context, number: usize) -> bool {
-        let seat = context.seat(number);
-        let turn = seat.turn.get();
-        if !context.has_died_in(seat) || seat.turn.get() != turn {
+        let turn_slot = context.turn_slot(number);
+        let turn = turn_slot.turn.get();
+        if !context.has_died_in(turn_slot) || turn_slot.turn.get() != turn {
             return false;
         }
-        self.revoke_seat(context, number);
-        if let Some(commit) = seat
+        self.revoke_turn_slot(context, number);
+        if let Some(commit) = turn_slot
             .recorded(turn)
             .filter(|_| turn.phase() == Phase::Committed)
             && let Some(responder) = self.contexts.get(&commit.context)
             && responder.visitors.borrow().contains(&context.id)
-            && let Some(lane) = responder.arena().get::<Lane>(commit.lane)
+            && let Some(subring) = responder.arena().get::<Subring>(commit.subring)
         {
-            lane.producer.tail.set(lane.tail.get());
+            subring.producer.tail.set(subring.tail.get());
         }
         if turn.phase() != Phase::Idle {
-            seat.turn.end(turn);
+            turn_slot.turn.end(turn);
         }
         true
     }
@@ -134,13 +135,13 @@ impl Card {
     pub(super) fn reclaim(&self, context: &Context) {
         let is_over = |executor: &Context, number| {
             !matches!(
-                executor.seat(number).turn.get().phase(),
+                executor.turn_slot(number).turn.get().phase(),
                 Phase::Revoked | Phase::Committed
             ) || self.clear_if_dead(executor, number)
         };
         if context.heap.has_retired()
             && (self.executors(context).iter())
-                .all(|it| it.seats().all(|number| is_over(it, number)))
+                .all(|it| it.turn_slots().all(|number| is_over(it, number)))
         {
             context.heap.reuse_retired();
         }

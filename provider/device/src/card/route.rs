@@ -6,17 +6,17 @@ use ferroce_abi::sys::*;
 use ferroce_engine::methods::Route;
 use nix::errno::Errno;
 
-use super::cq::{Lane, Queue};
+use super::cq::{Queue, Subring};
 use super::qp::PSN_MASK;
 use super::{Card, Context, Cq, Qp};
 use crate::os::space::Space;
 use crate::{Result, require};
 
 impl Card {
-    /// The lane that the seat of `qp` fills.
-    fn lane_for(&self, cq: &Cq, queue: Queue, qp: &Qp) -> Result<Rc<Lane>> {
+    /// The subring that the turn slot of `qp` fills.
+    fn subring_for(&self, cq: &Cq, queue: Queue, qp: &Qp) -> Result<Rc<Subring>> {
         qp.context.produces_for.borrow_mut().insert(cq.handle);
-        cq.lane(qp.holder(), queue)
+        cq.subring(qp.holder(), queue)
     }
 
     /// The QP that would take this one's next packet. `remote_qp` is a datagram's destination.
@@ -65,24 +65,24 @@ impl Card {
         require(qp.state() == IBV_QPS_RTS, Errno::ENOTCONN)?;
         let responder = self.responder(qp, remote_qp).ok_or(Errno::ENOTCONN)?;
         let (host, space) = (&responder.context, &responder.space);
-        let send_lane = self.lane_for(&qp.send_cq, Queue::Send, qp)?;
-        let receive_lane = self.lane_for(&responder.recv_cq, Queue::Receive, qp)?;
+        let send_subring = self.subring_for(&qp.send_cq, Queue::Send, qp)?;
+        let receive_subring = self.subring_for(&responder.recv_cq, Queue::Receive, qp)?;
         context
-            .seats_in_use
-            .set(context.seats_in_use.get() | 1 << qp.seat);
+            .turn_slots_in_use
+            .set(context.turn_slots_in_use.get() | 1 << qp.turn_slot);
         context.hosts.borrow_mut().insert(host.serial, host.id);
         host.visitors.borrow_mut().insert(context.id);
         qp.routed.set(true);
         responder.routed.set(true);
         Ok(Route {
             requester_version: qp.version.get(),
-            send_lane: send_lane.record.offset(),
+            send_subring: send_subring.record.offset(),
             segments: context.arena().segments() as u64,
             responder_version: responder.version.get(),
             responder_arena: host.serial,
             responder_segments: host.arena().segments() as u64,
             responder_qp: responder.record.offset(),
-            receive_lane: receive_lane.record.offset(),
+            receive_subring: receive_subring.record.offset(),
             guard: space.guard,
             space: space.id,
             pid: if caller.shares_pids && space.is_alive() {

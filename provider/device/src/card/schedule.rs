@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use ferroce_abi::sys::*;
 use ferroce_engine::methods::{RING_CQ, RING_LATER, RING_NOW, RING_SRQ};
-use ferroce_engine::seat::DEVICE;
 use ferroce_engine::sync::Attention;
+use ferroce_engine::turn_slot::DEVICE;
 
 use super::requester::Next;
 use super::{Card, Context, Cq, Qp, Srq};
@@ -161,7 +161,7 @@ impl Card {
     pub(super) fn free_if_abandoned(&mut self, qp: &Qp) {
         let holder = qp.record.send.executor.holder();
         if holder != 0
-            && (holder != qp.holder() || self.clear_if_dead(&qp.context, qp.seat as usize))
+            && (holder != qp.holder() || self.clear_if_dead(&qp.context, qp.turn_slot as usize))
         {
             qp.record.send.executor.release();
             qp.events.raise(IBV_EVENT_QP_FATAL);

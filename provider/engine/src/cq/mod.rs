@@ -1,5 +1,5 @@
-//! Completion queues. A CQ is a set of *lanes*, each a ring with one producer, so that no producer
-//! can hold up another. Every CQE takes a ticket, and the consumer merges the lanes by those.
+//! Completion queues. A CQ is a set of *subrings*, each with one producer, so that no producer
+//! can hold up another. Every CQE takes a ticket, and the consumer merges the subrings by those.
 
 mod producer;
 
@@ -10,11 +10,11 @@ use crate::arena::{Arena, Padded, Ring, Shape, U32, U64, prefetch};
 use crate::key::Key;
 use crate::sync::{Counter, Hold, Notify, Published};
 
-pub const LANES: usize = 128;
+pub const SUBRINGS: usize = 128;
 /// The longest message that travels in its CQE, with the routing header of a datagram.
 pub const MAX_INLINE: u32 = 256 + 40;
-/// In a lane's place in [`Cq::lanes`]: its producer has gone, and the consumer clears the place
-/// once the lane is empty. The rest is the lane's offset, in units of its alignment.
+/// In a subring's place in [`Cq::subrings`]: its producer has gone, and the consumer clears the place
+/// once the subring is empty. The rest is the subring's offset, in units of its alignment.
 pub const RETIRED: u32 = 1;
 /// The holders of [`Consumed::placing`].
 pub const BY_POLLER: u32 = 1;
@@ -26,9 +26,9 @@ const VOID: u32 = 0xff;
 pub struct Cq {
     pub capacity: U32,
     pub has_channel: U32,
-    /// No place at or after this one has ever had a lane.
-    pub lane_count: Published,
-    pub lanes: [Published; LANES],
+    /// No place at or after this one has ever had a subring.
+    pub subring_count: Published,
+    pub subrings: [Published; SUBRINGS],
     pub tickets: Padded<Tickets>,
     pub consumed: Padded<Consumed>,
     pub notify: Padded<Notify>,
@@ -45,23 +45,23 @@ pub struct Tickets {
 pub struct Consumed {
     /// CQEs that were polled or purged.
     pub count: U32,
-    /// CQEs that were purged and still lie in a lane.
+    /// CQEs that were purged and still lie in a subring.
     pub voids: U32,
     /// Held while messages are copied out of CQEs.
     pub placing: Hold,
 }
 
 #[repr(C)]
-pub struct Lane {
+pub struct Subring {
     pub cqes: Shape,
     pub cq: U64,
     pub cq_handle: U32,
     pub tail: Padded<Published>,
     pub head: Padded<Published>,
-    pub producer: Padded<LaneProducer>,
+    pub producer: Padded<SubringProducer>,
 }
 
-impl Lane {
+impl Subring {
     /// If not, this also asks for the first CQE, which is on its producer's core.
     #[inline]
     fn is_empty(&self, arena: &Arena) -> bool {
@@ -83,18 +83,18 @@ fn first_lines((cqe, data): (&Cqe, &[U64]), fetch: impl Fn(&U64)) {
 
 /// The producer's own line. Its copies spare it the lines that the consumer uses.
 #[repr(C)]
-pub struct LaneProducer {
+pub struct SubringProducer {
     pub tail: U32,
     pub head: U32,
     pub consumed: U32,
-    /// Set by a producer that needs a longer lane. No later turn uses this one.
+    /// Set by a producer that needs a longer subring. No later turn uses this one.
     pub outgrown: U32,
-    /// Every message that waits in this lane is for addresses in this range.
+    /// Every message that waits in this subring is for addresses in this range.
     pub lowest: U64,
     pub highest: U64,
 }
 
-/// The words of a message follow it, in a lane that has room for them.
+/// The words of a message follow it, in a subring that has room for them.
 #[repr(C)]
 pub struct Cqe {
     pub wr_id: U64,
@@ -157,12 +157,12 @@ impl Cqe {
     }
 }
 
-pub fn lane_place(offset: u64) -> u32 {
+pub fn subring_place(offset: u64) -> u32 {
     (offset / 64) as u32
 }
 
 #[inline]
-fn lane_at(arena: &Arena, place: u32) -> Option<&Lane> {
+fn subring_at(arena: &Arena, place: u32) -> Option<&Subring> {
     arena.get(u64::from(place & !RETIRED) * 64)
 }
 
@@ -172,12 +172,12 @@ fn precedes(a: u32, b: u32) -> bool {
     (a.wrapping_sub(b) as i32) < 0
 }
 
-/// A lane lies in a segment that this process has yet to map.
+/// A subring lies in a segment that this process has yet to map.
 pub struct Unmapped;
 
-/// The CQEs that a lane holds.
+/// The CQEs that a subring holds.
 pub struct Backlog<'a> {
-    lane: &'a Lane,
+    subring: &'a Subring,
     ring: Ring<'a, Cqe>,
     head: u32,
     count: u32,
@@ -185,11 +185,11 @@ pub struct Backlog<'a> {
 
 impl<'a> Backlog<'a> {
     #[inline]
-    pub fn of(arena: &'a Arena, lane: &'a Lane) -> Option<Self> {
-        let (ring, head) = (arena.ring::<Cqe>(&lane.cqes)?, lane.head.get());
-        let count = lane.tail.get().wrapping_sub(head).min(ring.capacity());
+    pub fn of(arena: &'a Arena, subring: &'a Subring) -> Option<Self> {
+        let (ring, head) = (arena.ring::<Cqe>(&subring.cqes)?, subring.head.get());
+        let count = subring.tail.get().wrapping_sub(head).min(ring.capacity());
         Some(Self {
-            lane,
+            subring,
             ring,
             head,
             count,
@@ -209,7 +209,7 @@ impl<'a> Backlog<'a> {
 impl Cq {
     #[inline]
     fn places(&self) -> impl Iterator<Item = &Published> {
-        self.lanes.iter().take(self.lane_count.get() as usize)
+        self.subrings.iter().take(self.subring_count.get() as usize)
     }
 
     pub fn backlogs<'a>(&'a self, arena: &'a Arena) -> impl Iterator<Item = Backlog<'a>> {
@@ -217,18 +217,18 @@ impl Cq {
             .places()
             .map(Published::get)
             .filter(|&place| place != 0);
-        places.filter_map(|place| Backlog::of(arena, lane_at(arena, place)?))
+        places.filter_map(|place| Backlog::of(arena, subring_at(arena, place)?))
     }
 
-    /// Whether this process has mapped every lane.
+    /// Whether this process has mapped every subring.
     pub fn is_mapped(&self, arena: &Arena) -> bool {
         let mut places = self
             .places()
             .map(Published::get)
             .filter(|&place| place != 0);
         places.all(|place| {
-            lane_at(arena, place)
-                .and_then(|lane| Backlog::of(arena, lane))
+            subring_at(arena, place)
+                .and_then(|subring| Backlog::of(arena, subring))
                 .is_some()
         })
     }
@@ -251,22 +251,22 @@ impl Cq {
     /// Needs no lock. True only if `take` would have nothing to do.
     #[inline]
     pub fn is_idle(&self, arena: &Arena) -> bool {
-        if self.lane_count.get() > 4 && self.count_at_most(self.consumed.count.get()) == 0 {
+        if self.subring_count.get() > 4 && self.count_at_most(self.consumed.count.get()) == 0 {
             return true;
         }
         self.places().all(|place| match place.get() {
             0 => true,
             place if place & RETIRED != 0 => false,
-            place => lane_at(arena, place).is_some_and(|lane| lane.is_empty(arena)),
+            place => subring_at(arena, place).is_some_and(|subring| subring.is_empty(arena)),
         })
     }
 
-    /// The lane, other than `except`, whose first CQE is the oldest.
+    /// The subring, other than `except`, whose first CQE is the oldest.
     #[inline]
     fn oldest<'a>(
         &self,
         arena: &'a Arena,
-        except: Option<&Lane>,
+        except: Option<&Subring>,
     ) -> Result<Option<Backlog<'a>>, Unmapped> {
         let mut oldest = None::<Backlog<'a>>;
         for place in self.places() {
@@ -274,17 +274,17 @@ impl Cq {
             if value == 0 {
                 continue;
             }
-            let lane = lane_at(arena, value).ok_or(Unmapped)?;
-            if except.is_some_and(|except| std::ptr::eq(except, lane)) {
+            let subring = subring_at(arena, value).ok_or(Unmapped)?;
+            if except.is_some_and(|except| std::ptr::eq(except, subring)) {
                 continue;
             }
-            if lane.tail.get() == lane.head.get() {
+            if subring.tail.get() == subring.head.get() {
                 if value & RETIRED != 0 {
                     place.set(0);
                 }
                 continue;
             }
-            let backlog = Backlog::of(arena, lane).ok_or(Unmapped)?;
+            let backlog = Backlog::of(arena, subring).ok_or(Unmapped)?;
             if (oldest.as_ref())
                 .is_none_or(|it| precedes(backlog.first_ticket(), it.first_ticket()))
             {
@@ -297,7 +297,7 @@ impl Cq {
     /// Removes up to `limit` CQEs, oldest first, and returns how many. It stops at one that `sink`
     /// refuses. One caller at a time.
     ///
-    /// A CQE is passed only if the other lanes had none older *after* it was seen. An earlier
+    /// A CQE is passed only if the other subrings had none older *after* it was seen. An earlier
     /// completion of the same QP was published before this one, so it cannot be missed.
     #[inline]
     pub fn take(
@@ -309,7 +309,7 @@ impl Cq {
         let mut taken = 0;
         while taken < limit {
             let found = self.oldest(arena, None).and_then(|oldest| match oldest {
-                Some(it) => Ok(Some((self.oldest(arena, Some(it.lane))?, it))),
+                Some(it) => Ok(Some((self.oldest(arena, Some(it.subring))?, it))),
                 None => Ok(None),
             });
             let (rival, backlog) = match found {
@@ -340,7 +340,7 @@ impl Cq {
                 }
                 passed += 1;
             }
-            backlog.lane.head.set(backlog.head.wrapping_add(passed));
+            backlog.subring.head.set(backlog.head.wrapping_add(passed));
             self.note_consumed((taken - before) as u32);
             if rival.is_none() && taken != 0 {
                 break;
@@ -359,7 +359,7 @@ impl Cq {
     /// Drops a QP's CQEs, with their messages. The caller is the consumer.
     pub fn purge(&self, arena: &Arena, qp_num: u32) {
         for backlog in self.backlogs(arena) {
-            let (lane, head) = (backlog.lane, backlog.head);
+            let (subring, head) = (backlog.subring, backlog.head);
             let (mut purged, mut leading, mut kept_one) = (0_u32, 0, false);
             for (cqe, _) in backlog.cqes() {
                 if cqe.kind.get() != VOID && cqe.qp_num.get() == qp_num {
@@ -370,7 +370,7 @@ impl Cq {
                 kept_one |= cqe.kind.get() != VOID;
                 leading += u32::from(!kept_one);
             }
-            lane.head.set(head.wrapping_add(leading));
+            subring.head.set(head.wrapping_add(leading));
             let voids = self.consumed.voids.get().saturating_add(purged);
             self.consumed.voids.set(voids.saturating_sub(leading));
             self.note_consumed(purged);

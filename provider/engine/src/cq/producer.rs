@@ -1,21 +1,21 @@
-//! Adding CQEs to a lane.
+//! Adding CQEs to a subring.
 
 use ferroce_abi::verbs::Completion;
 
-use super::{Cq, Cqe, Lane, first_lines};
+use super::{Cq, Cqe, Subring, first_lines};
 use crate::arena::{Arena, Ring, U64, prefetch_to_write};
 
 /// Why a producer cannot add a CQE.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Full {
-    Lane,
+    Subring,
     Cq,
 }
 
-/// A lane's producer, which stages CQEs beyond the tail and then publishes them.
+/// A subring's producer, which stages CQEs beyond the tail and then publishes them.
 pub struct Producer<'a> {
     arena: &'a Arena,
-    pub lane: &'a Lane,
+    pub subring: &'a Subring,
     pub cq: &'a Cq,
     ring: Ring<'a, Cqe>,
     pub tail: u32,
@@ -26,13 +26,13 @@ pub struct Producer<'a> {
 
 impl<'a> Producer<'a> {
     #[inline]
-    pub fn new(arena: &'a Arena, lane: &'a Lane) -> Option<Self> {
+    pub fn new(arena: &'a Arena, subring: &'a Subring) -> Option<Self> {
         Some(Self {
             arena,
-            lane,
-            cq: arena.get(lane.cq.get())?,
-            ring: arena.ring(&lane.cqes)?,
-            tail: lane.producer.tail.get(),
+            subring,
+            cq: arena.get(subring.cq.get())?,
+            ring: arena.ring(&subring.cqes)?,
+            tail: subring.producer.tail.get(),
             staged: 0,
             room: 0,
             ticketed: 0,
@@ -45,24 +45,24 @@ impl<'a> Producer<'a> {
         if self.staged < self.room {
             return Ok(());
         }
-        let (own, capacity) = (&self.lane.producer, self.cq.capacity.get());
-        let in_lane =
+        let (own, capacity) = (&self.subring.producer, self.cq.capacity.get());
+        let in_subring =
             || (self.ring.capacity()).saturating_sub(self.tail.wrapping_sub(own.head.get()));
         let in_cq = || capacity.saturating_sub(self.cq.count_at_most(own.consumed.get()));
-        self.room = in_lane().min(in_cq());
+        self.room = in_subring().min(in_cq());
         if self.staged < self.room {
             return Ok(());
         }
-        own.head.set(self.lane.head.get());
+        own.head.set(self.subring.head.get());
         own.consumed.set(self.cq.consumed.count.get());
         let in_cq = match in_cq() {
             room if room > self.staged => room,
             _ => capacity.saturating_sub(self.cq.count(self.arena)),
         };
-        self.room = in_lane().min(in_cq);
+        self.room = in_subring().min(in_cq);
         match self.staged {
             staged if staged < self.room => Ok(()),
-            staged if staged < in_cq => Err(Full::Lane),
+            staged if staged < in_cq => Err(Full::Subring),
             _ => Err(Full::Cq),
         }
     }
@@ -71,7 +71,7 @@ impl<'a> Producer<'a> {
     #[inline]
     pub fn prefetch(&self, ahead: u32) {
         let index = self.tail.wrapping_add(self.staged + ahead);
-        if index.wrapping_sub(self.lane.producer.head.get()) < self.ring.capacity() {
+        if index.wrapping_sub(self.subring.producer.head.get()) < self.ring.capacity() {
             first_lines(self.ring.at(index), prefetch_to_write);
         }
     }
@@ -93,7 +93,7 @@ impl<'a> Producer<'a> {
     /// Stages a CQE whose message has been written behind it.
     #[inline]
     pub fn stage_inline(&mut self, completion: &Completion, key: u32, address: u64) {
-        let (cqe, own) = (self.stage(completion), &self.lane.producer);
+        let (cqe, own) = (self.stage(completion), &self.subring.producer);
         cqe.inline_length.set(completion.byte_len);
         cqe.key.set(key);
         cqe.address.set(address);
@@ -107,14 +107,17 @@ impl<'a> Producer<'a> {
             .set((own.highest.get()).max(address.saturating_add(completion.byte_len.into())));
     }
 
-    /// Whether a message that waits in this lane is for any of these bytes.
+    /// Whether a message that waits in this subring is for any of these bytes.
     #[inline]
     pub fn has_message_for(&self, address: u64, length: u32) -> bool {
-        let (own, end) = (&self.lane.producer, address.saturating_add(length.into()));
+        let (own, end) = (
+            &self.subring.producer,
+            address.saturating_add(length.into()),
+        );
         if address >= own.highest.get() || end <= own.lowest.get() {
             return false;
         }
-        let head = self.lane.head.get();
+        let head = self.subring.head.get();
         let count = self.tail.wrapping_add(self.staged).wrapping_sub(head);
         let mut waiting = (0..count.min(self.ring.capacity()))
             .map(|position| self.ring.at(head.wrapping_add(position)).0)
@@ -145,8 +148,8 @@ impl<'a> Producer<'a> {
     pub fn publish(&mut self, count: u32) {
         if count != 0 {
             self.tail = self.tail.wrapping_add(count);
-            self.lane.tail.set(self.tail);
-            self.lane.producer.tail.set(self.tail);
+            self.subring.tail.set(self.tail);
+            self.subring.producer.tail.set(self.tail);
         }
         if self.ticketed > count {
             self.cq.tickets.abandoned.add(self.ticketed - count);
@@ -158,6 +161,6 @@ impl<'a> Producer<'a> {
     #[inline]
     pub fn notify(&self, solicited: bool) -> Option<u32> {
         (self.cq.has_channel.get() != 0 && self.cq.notify.fire(solicited))
-            .then(|| self.lane.cq_handle.get())
+            .then(|| self.subring.cq_handle.get())
     }
 }

@@ -3,8 +3,8 @@
 use super::receives::Receives;
 use super::{Batch, Executor, Mark, Outcome, Scope, Stop};
 use crate::arena::prefetch_to_write;
-use crate::seat::Commit;
 use crate::sync::{Consumer, Phase};
+use crate::turn_slot::Commit;
 
 impl<'a, E: Executor> Batch<'a, '_, E> {
     /// Makes the copy. If it ends early, the turn is cut back to the requests that are whole.
@@ -13,7 +13,12 @@ impl<'a, E: Executor> Batch<'a, '_, E> {
         self.plan.local.close();
         self.plan.remote.close();
         self.executor.prepare(&self.plan);
-        let Some(turn) = self.job.seat.turn.advance(self.job.turn, Phase::Copying) else {
+        let Some(turn) = self
+            .job
+            .turn_slot
+            .turn
+            .advance(self.job.turn, Phase::Copying)
+        else {
             self.cut_back(Mark::default());
             return Stop::Busy;
         };
@@ -33,7 +38,7 @@ impl<'a, E: Executor> Batch<'a, '_, E> {
             .take_while(|mark| mark.bytes <= copied)
             .last();
         self.cut_back(whole.unwrap_or_default());
-        if self.job.seat.turn.get() == turn {
+        if self.job.turn_slot.turn.get() == turn {
             Stop::Fault
         } else {
             Stop::Busy
@@ -53,34 +58,37 @@ impl<'a, E: Executor> Batch<'a, '_, E> {
     #[inline]
     fn commit(&mut self, receives: &Receives<'a>) -> bool {
         let job = &mut *self.job;
-        job.receive_lane.take_tickets();
-        job.seat.record(Commit {
+        job.receive_subring.take_tickets();
+        job.turn_slot.record(Commit {
             context: job.responder_context,
             receives: self.mark.receives,
-            tail: job.receive_lane.tail,
+            tail: job.receive_subring.tail,
             queue: job.responder.qp.receives.get(),
             consumer: receives.held,
-            lane: job.receive_lane_offset,
+            subring: job.receive_subring_offset,
         });
-        job.seat.turn.advance(job.turn, Phase::Committed).is_some()
+        job.turn_slot
+            .turn
+            .advance(job.turn, Phase::Committed)
+            .is_some()
     }
 
     #[inline]
     pub(super) fn carry_out(&mut self, mut stop: Stop) -> Outcome {
         // Before the copy, so that a completion precedes that of any reply to its request.
-        if let Some(lane) = &mut self.job.send_lane {
-            lane.take_tickets();
+        if let Some(subring) = &mut self.job.send_subring {
+            subring.take_tickets();
         }
         if self.plan.length != 0 {
             stop = self.copy(stop);
-        } else if self.mark.receives == 0 && self.job.seat.turn.get() != self.job.turn {
+        } else if self.mark.receives == 0 && self.job.turn_slot.turn.get() != self.job.turn {
             self.cut_back(Mark::default());
             stop = Stop::Busy;
         }
         let (queue, receives) = (&self.job.qp.send, self.receives.take());
         if let Some(receives) = &receives {
             // The receiver spins on this line. Asked for now, it comes by the time it is needed.
-            prefetch_to_write(&self.job.receive_lane.lane.tail);
+            prefetch_to_write(&self.job.receive_subring.subring.tail);
             if self.mark.receives != 0 && !self.commit(receives) {
                 queue.copied.set(queue.copied.get().max(self.mark.requests));
                 self.cut_back(Mark::default());
@@ -100,10 +108,10 @@ impl<'a, E: Executor> Batch<'a, '_, E> {
         if job.scope != Scope::Replica {
             queue.consume(mark.requests, mark.packets, self.progress);
         }
-        if let Some(lane) = &mut job.send_lane {
-            lane.publish(mark.sends);
+        if let Some(subring) = &mut job.send_subring {
+            subring.publish(mark.sends);
         }
-        job.receive_lane.publish(mark.receives);
+        job.receive_subring.publish(mark.receives);
 
         let mut outcome = Outcome {
             stop,
@@ -112,13 +120,13 @@ impl<'a, E: Executor> Batch<'a, '_, E> {
             cq_events: [None; 2],
             srq_event: None,
         };
-        if let Some(lane) = job.send_lane.as_ref().filter(|_| mark.sends != 0) {
-            outcome.cq_events[0] = lane.notify(false);
+        if let Some(subring) = job.send_subring.as_ref().filter(|_| mark.sends != 0) {
+            outcome.cq_events[0] = subring.notify(false);
         }
         if let Some(receives) = receives.filter(|_| mark.receives != 0) {
-            outcome.cq_events[1] = job.receive_lane.notify(mark.solicited != 0);
+            outcome.cq_events[1] = job.receive_subring.notify(mark.solicited != 0);
             outcome.srq_event = receives.queue.cross_limit();
-            job.receive_lane.prefetch(0);
+            job.receive_subring.prefetch(0);
         }
         outcome
     }

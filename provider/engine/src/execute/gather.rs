@@ -10,7 +10,7 @@ use crate::cq;
 use crate::plan::{Direction, NO_REGION, Piece};
 use crate::qp::{Receive, ReceiveQueue};
 use crate::requester::{HEADER_LENGTH, Request};
-use crate::seat::BATCH;
+use crate::turn_slot::BATCH;
 
 /// How many entries ahead a turn asks for the cache lines that the receiver has.
 const AHEAD: u32 = 8;
@@ -67,8 +67,8 @@ impl<'a, E: Executor> Batch<'a, '_, E> {
             return Err(Stop::More);
         }
         self.plan.direction = direction;
-        if let Some(lane) = self.job.send_lane.as_mut().filter(|_| request.signaled) {
-            lane.reserve().map_err(Stop::SendCq)?;
+        if let Some(subring) = self.job.send_subring.as_mut().filter(|_| request.signaled) {
+            subring.reserve().map_err(Stop::SendCq)?;
         }
         let reliable = self.job.qp.qp_type.get() == IBV_QPT_RC;
         let whole = match message.opcode {
@@ -87,8 +87,8 @@ impl<'a, E: Executor> Batch<'a, '_, E> {
             _ => return Err(Stop::Declined),
         };
         if whole {
-            if let Some(lane) = self.job.send_lane.as_mut().filter(|_| request.signaled) {
-                lane.stage(&request.completion(IBV_WC_SUCCESS));
+            if let Some(subring) = self.job.send_subring.as_mut().filter(|_| request.signaled) {
+                subring.stage(&request.completion(IBV_WC_SUCCESS));
                 self.mark.sends += 1;
             }
             self.mark.bytes = self.plan.length;
@@ -157,7 +157,7 @@ impl<'a, E: Executor> Batch<'a, '_, E> {
             }
             if self
                 .job
-                .receive_lane
+                .receive_subring
                 .has_message_for(part.address, part.length)
             {
                 return Err(Stop::Overlap);
@@ -175,7 +175,7 @@ impl<'a, E: Executor> Batch<'a, '_, E> {
             let (receive, _) = self.next_receive()?;
             let completion =
                 (self.job.responder).completion(message, receive.wr_id.get(), message.length, 0);
-            self.job.receive_lane.stage(&completion);
+            self.job.receive_subring.stage(&completion);
             self.count_receive(message.solicited);
         }
         self.plan.length += wanted.end - wanted.start;
@@ -219,7 +219,7 @@ impl<'a, E: Executor> Batch<'a, '_, E> {
             });
             scattered.map_err(|nak| unless_failed(Stop::Refused(nak)))?;
             if let Some(span) = only {
-                let (_, data) = self.job.receive_lane.next();
+                let (_, data) = self.job.receive_subring.next();
                 if let Some((header, _)) = &header {
                     write_bytes(data, 0, header);
                 }
@@ -236,8 +236,8 @@ impl<'a, E: Executor> Batch<'a, '_, E> {
                 if !reached {
                     return Err(Stop::Declined);
                 }
-                (span.key).note_message_in(self.job.receive_lane.lane.cq_handle.get());
-                (self.job.receive_lane).stage_inline(
+                (span.key).note_message_in(self.job.receive_subring.subring.cq_handle.get());
+                (self.job.receive_subring).stage_inline(
                     &completion,
                     span.key.region.get(),
                     span.address,
@@ -265,7 +265,7 @@ impl<'a, E: Executor> Batch<'a, '_, E> {
                 reached &= self.executor.reaches(End::Responder, &span);
                 overlaps |= self
                     .job
-                    .receive_lane
+                    .receive_subring
                     .has_message_for(part.address, part.length);
                 self.plan.remote.push_or_join(part);
             }
@@ -281,7 +281,7 @@ impl<'a, E: Executor> Batch<'a, '_, E> {
         self.plan.length += wanted.end - wanted.start;
         (self.progress, self.reserves_receive) = (wanted.end, wanted.end < length);
         if !self.reserves_receive {
-            self.job.receive_lane.stage(&completion);
+            self.job.receive_subring.stage(&completion);
             self.count_receive(message.solicited);
         }
         Ok(!self.reserves_receive)
@@ -308,12 +308,15 @@ impl<'a, E: Executor> Batch<'a, '_, E> {
                 return Err(Stop::NoReceive);
             }
         }
-        self.job.receive_lane.reserve().map_err(Stop::ReceiveCq)?;
+        self.job
+            .receive_subring
+            .reserve()
+            .map_err(Stop::ReceiveCq)?;
         if used + AHEAD < receives.posted {
             prefetch(receives.ring.at(first + used + AHEAD).0);
         }
         if used != 0 {
-            self.job.receive_lane.prefetch(AHEAD);
+            self.job.receive_subring.prefetch(AHEAD);
         }
         Ok(receives.ring.at(first + used))
     }

@@ -12,8 +12,8 @@ use crate::key::Span;
 use crate::plan::{Direction, List, Piece, Plan};
 use crate::qp::Qp;
 use crate::responder::{Nak, Responder};
-use crate::seat::{Scratch, Seat};
 use crate::sync::Turn;
+use crate::turn_slot::{Scratch, TurnSlot};
 use crate::vitals::Vitals;
 
 /// Why a turn ended. Each but the first two is about the request that is now the oldest.
@@ -65,18 +65,18 @@ pub trait Executor {
 /// then that the two QPs are connected and ready.
 pub struct Job<'a> {
     pub vitals: &'a Vitals,
-    pub seat: &'a Seat,
+    pub turn_slot: &'a TurnSlot,
     pub scratch: &'a Scratch,
     pub turn: Turn,
     pub holder: u32,
     pub arena: &'a Arena,
     pub qp: &'a Qp,
     /// None drops the requester's completions.
-    pub send_lane: Option<Producer<'a>>,
+    pub send_subring: Option<Producer<'a>>,
     pub responder: Responder<'a>,
     pub responder_context: u32,
-    pub receive_lane: Producer<'a>,
-    pub receive_lane_offset: u64,
+    pub receive_subring: Producer<'a>,
+    pub receive_subring_offset: u64,
     /// The most bytes to copy.
     pub budget: u32,
     pub scope: Scope,
@@ -165,7 +165,7 @@ struct Batch<'a, 'j, E> {
 /// The caller ends the turn and releases the send queue afterwards.
 #[inline]
 pub fn execute<E: Executor>(job: &mut Job<'_>, executor: &mut E) -> Outcome {
-    job.receive_lane.prefetch(0);
+    job.receive_subring.prefetch(0);
     let mut batch = Batch {
         plan: Plan {
             direction: Direction::ToResponder,

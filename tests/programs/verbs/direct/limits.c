@@ -119,7 +119,7 @@ DIRECT_CASE(a_hundred_processes_all_to_all, .with = SRQ)
 	run_job(100, 100);
 }
 
-/* More senders than a CQ has lanes. */
+/* More senders than a CQ has subrings. */
 DIRECT_CASE(many_processes_and_one_server, .with = SRQ)
 {
 	run_job(MOST_RANKS, 1);

@@ -1,46 +1,46 @@
-//! The seats from which a program's threads execute requests. A seat is in shared memory so that
+//! Where a program's threads keep the state of their turns. A turn slot is in shared memory so that
 //! the device can end a turn whose thread is stopped or dead.
 
 use crate::arena::{Arena, Padded, U32, U64};
-use crate::cq::Lane;
+use crate::cq::Subring;
 use crate::plan::Pieces;
 use crate::qp::ReceiveQueue;
 use crate::sync::{Consumer, ConsumerWord, Phase, Turn, TurnWord};
 
-pub const SEATS: usize = 16;
+pub const TURN_SLOTS: usize = 16;
 /// The most requests in a turn.
 pub const BATCH: usize = 64;
-/// The holder's number of the device's own seat.
+/// The holder's number of the device's own turn slot.
 pub const DEVICE: u32 = Consumer::RESERVED - 1;
 
-/// The number by which a queue names a seat that holds it.
-pub fn holder(context: u32, seat: u32) -> u32 {
-    context * SEATS as u32 + seat + 1
+/// The number by which a queue names a turn slot that holds it.
+pub fn holder(context: u32, turn_slot: u32) -> u32 {
+    context * TURN_SLOTS as u32 + turn_slot + 1
 }
 
-/// The context and the seat of a holder.
+/// The context and the turn slot of a holder.
 pub fn of_holder(holder: u32) -> (u32, usize) {
     let number = holder.wrapping_sub(1);
-    (number / SEATS as u32, number as usize % SEATS)
+    (number / TURN_SLOTS as u32, number as usize % TURN_SLOTS)
 }
 
 #[repr(C)]
-pub struct Seats {
-    pub seats: [Seat; SEATS],
-    pub scratch: [Scratch; SEATS],
+pub struct TurnSlots {
+    pub slots: [TurnSlot; TURN_SLOTS],
+    pub scratch: [Scratch; TURN_SLOTS],
     /// The lock for atomics on this context's memory. The device keeps it if programs may make none.
     pub atomics: Padded<ConsumerWord>,
 }
 
 impl Arena {
     #[inline]
-    pub fn seats(&self) -> &Seats {
+    pub fn turn_slots(&self) -> &TurnSlots {
         self.header()
     }
 }
 
 #[repr(C, align(128))]
-pub struct Seat {
+pub struct TurnSlot {
     pub turn: TurnWord,
     /// The executor's address space, and its thread.
     pub space: U32,
@@ -56,7 +56,7 @@ pub struct Journal {
     pub tail: U32,
     pub queue: U64,
     pub consumer: U64,
-    pub lane: U64,
+    pub subring: U64,
 }
 
 /// A journal, as it was read.
@@ -65,16 +65,16 @@ pub struct Commit {
     /// The responder's context.
     pub context: u32,
     pub receives: u32,
-    /// The lane's tail before the turn.
+    /// The subring's tail before the turn.
     pub tail: u32,
     pub queue: u64,
     /// The queue's consumer word, as the turn holds it.
     pub consumer: Consumer,
-    pub lane: u64,
+    pub subring: u64,
 }
 
-impl Seat {
-    /// Begins a turn for an address space. None if the seat is taken.
+impl TurnSlot {
+    /// Begins a turn for an address space. None if the turn slot is taken.
     #[inline]
     pub fn begin(&self, space: u32) -> Option<Turn> {
         // Before the turn too, or the device might end it as that of a dead relative.
@@ -93,7 +93,7 @@ impl Seat {
         journal.tail.set(commit.tail);
         journal.queue.set(commit.queue);
         journal.consumer.set(commit.consumer.0);
-        journal.lane.set(commit.lane);
+        journal.subring.set(commit.subring);
     }
 
     /// None if the committed `turn` is over.
@@ -105,7 +105,7 @@ impl Seat {
             tail: journal.tail.get(),
             queue: journal.queue.get(),
             consumer: Consumer(journal.consumer.get()),
-            lane: journal.lane.get(),
+            subring: journal.subring.get(),
         };
         self.turn.is_still(turn).then_some(commit)
     }
@@ -116,13 +116,14 @@ impl Commit {
     /// handle of the CQ, which may owe an event.
     pub fn finish(self, responder: &Arena) -> Option<u32> {
         let queue = responder.get::<ReceiveQueue>(self.queue)?;
-        let lane = responder.get::<Lane>(self.lane)?;
+        let subring = responder.get::<Subring>(self.subring)?;
         let receives = self.receives.min(BATCH as u32);
         let free = self.consumer.advanced(receives, Consumer::NOBODY);
         queue.consumer.word.replace(self.consumer, free);
-        lane.tail
+        subring
+            .tail
             .replace(self.tail, self.tail.wrapping_add(receives));
-        Some(lane.cq_handle.get())
+        Some(subring.cq_handle.get())
     }
 }
 
