@@ -1,5 +1,6 @@
 //! Whole set-ups between two guests, and what `ferroce doctor` says of the path between them.
 
+use crate::races::retry_after_known_races;
 use crate::setup::script;
 use ferroce_tests::{Case, Guest, Provider, Release, Result};
 
@@ -70,13 +71,22 @@ pub fn in_every_mix(
     for (serving, calling) in MIXES {
         first.serve(serving);
         second.serve(calling);
-        serve_and_connect(first, second, server, client)?;
+        retry_after_known_races(|| {
+            serve_and_connect(first, second, server, client)
+                .or_else(|error| first.end_jobs().and(Err(error)))
+        })?;
     }
     Ok(())
 }
 
 fn perftest(first: &mut Guest, second: &mut Guest) -> Result<()> {
-    for program in ["ib_send_bw", "ib_write_bw", "ib_read_bw", "ib_atomic_lat"] {
+    for program in [
+        "ib_send_bw",
+        "ib_write_bw",
+        "ib_write_bw -R",
+        "ib_read_bw",
+        "ib_atomic_lat",
+    ] {
         let server = format!("{program} -F -n 50 -x $GID");
         in_every_mix(first, second, &server, &format!("{server} $PEER"))?;
     }
@@ -102,7 +112,7 @@ fn lossy_link(first: &mut Guest, second: &mut Guest) -> Result<()> {
             "ip link set eth0 mtu 1500; drop 'udp dport 4791 @th,104,24 != 1 numgen random mod 100 0'",
         )?;
     }
-    let options = "-C 15 -S 30000 -V";
+    let options = "-C 40 -S 30000 -V";
     in_every_mix(
         first,
         second,

@@ -210,7 +210,7 @@ static void stress(void (*round)(struct side *), int rounds, struct shape shape)
 	}                                                            \
 	CASE(name##_at_length, .slow = true, __VA_ARGS__)            \
 	{                                                            \
-		stress(name##_round, 10 * (rounds), shape_);         \
+		stress(name##_round, 20 * (rounds), shape_);         \
 	}
 #define UNTIMED(...) ((struct shape){ .timeout = NONE, __VA_ARGS__ })
 
