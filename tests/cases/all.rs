@@ -57,8 +57,10 @@ fn main() -> ExitCode {
     let trials = runs.into_iter().map(|run| {
         let ignored = !run.quick && arguments.ignored;
         let trial = Trial::test(run.name.clone(), move || {
+            // The summary repeats a failure, but that can be an hour away.
             GUESTS
                 .with_borrow_mut(|guests| run.execute(guests))
+                .inspect_err(|error| eprintln!("{} failed: {error:#}", run.name))
                 .map_err(|error| format!("{error:#}").into())
         });
         trial.with_ignored_flag(ignored)
