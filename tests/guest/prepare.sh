@@ -9,8 +9,6 @@ if [[ ! -d /opt/stock ]]; then
     modprobe -q crc32c_generic || true
     modprobe -a rdma_ucm ib_uverbs "$DEV_MODULE"
 fi
-if [[ ! -e /sys/class/infiniband/$DEV ]]; then
-    rdma link add "$DEV" type "$DEV_TYPE" netdev eth0
-    await grep -qv '^[0:]*$' "/sys/class/infiniband/$DEV/ports/1/gids/$GID"
-    chmod 666 /dev/infiniband/*
-fi
+rdma link add "$DEV" type "$DEV_TYPE" netdev eth0
+await grep -qv '^[0:]*$' "/sys/class/infiniband/$DEV/ports/1/gids/$GID"
+chmod 666 /dev/infiniband/*

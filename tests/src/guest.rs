@@ -160,8 +160,11 @@ impl Guest {
         for (name, value) in self.machine.device.variables() {
             self.set_env(name, value);
         }
-        self.run(". /repo/tests/guest/prepare.sh")
-            .context("making the device")?;
+        let device = format!("/sys/class/infiniband/{}", self.variables["DEV"]);
+        if self.ask_agent("find", &device)? != 0 {
+            self.run(". /repo/tests/guest/prepare.sh")
+                .context("making the device")?;
+        }
         if provider == Provider::Ferroce && !self.claimed {
             self.run(". /repo/tests/guest/claimed.sh")?;
             self.claimed = true;
@@ -172,9 +175,14 @@ impl Guest {
 
     /// Kills every process, and empties the working folder.
     pub fn end_jobs(&mut self) -> Result<()> {
+        self.ask_agent("reset", "").map(drop)
+    }
+
+    /// Gives the status of a request that the agent serves itself.
+    fn ask_agent(&mut self, request: &str, argument: &str) -> Result<i32> {
         self.jobs += 1;
-        writeln!(self.requests, "reset {}", self.jobs)?;
-        self.wait(Job(self.jobs)).map(drop)
+        writeln!(self.requests, "{request} {} {argument}", self.jobs)?;
+        Ok(self.wait(Job(self.jobs))?.status)
     }
 
     pub fn machine(&self) -> Machine {
