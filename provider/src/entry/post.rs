@@ -60,7 +60,7 @@ fn write_any_send<D: Driver>(qp: &Qp<D>, sender: &mut Sender<D>, wr: &SendWr) ->
     })
 }
 
-#[inline(always)] // for the gain, see `queues`
+#[inline]
 fn write_request<D: Driver>(
     qp: &Qp<D>,
     sender: &mut Sender<D>,

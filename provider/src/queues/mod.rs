@@ -1,9 +1,9 @@
 //! The data path: what posting and polling do, for every driver. A QP, an SRQ or a CQ owns these
 //! queues, and they know nothing of it.
 //!
-//! A post is compiled as one function, by the `inline(always)` on its steps here and in the
-//! drivers. Without them an rxe send takes half as many instructions again, and a receive three
-//! quarters. Compiling the rare cases apart saves a fifth of each. Counted by callgrind, on x86-64.
+//! A step, here or in a driver, has `inline(always)` only if that saves a tenth of its call's
+//! instructions. The figure beside it is callgrind's, for rxe on x86-64, without that one attribute.
+//! Compiling the rare cases apart saves a fifth of a post.
 
 mod batch;
 mod current;

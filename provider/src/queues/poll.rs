@@ -101,7 +101,7 @@ impl<D: Driver> CompletionQueue<D> {
         drop(self.ring.resume());
     }
 
-    #[inline(always)] // for the gain, see `queues`
+    #[inline]
     fn take_current(&self, ring: &mut D::Completions) -> Result<Option<Polled>> {
         let mut polled = None;
         ring.take(1, |cqe @ Completion { wr_id, status, .. }| {

@@ -27,7 +27,7 @@ impl<R: ReceiveRing> ReceiveQueue<R> {
     }
 
     /// `max_sge` is what the program knows the limit as.
-    #[inline(always)] // for the gain, see `queues`
+    #[inline]
     pub fn post<'a, W: WorkRequest>(&self, first: &'a W, max_sge: &'static str) -> Posted<'a, W> {
         match first.next() {
             // Compiled apart, with no loop.
@@ -41,7 +41,7 @@ impl<R: ReceiveRing> ReceiveQueue<R> {
         self.post_each(first, W::next, max_sge)
     }
 
-    #[inline(always)] // for the gain, see `queues`
+    #[inline(always)] // or a receive takes 16% more instructions
     fn post_each<'a, W: WorkRequest>(
         &self,
         first: &'a W,
@@ -81,7 +81,7 @@ impl<R: ReceiveRing> ReceiveQueue<R> {
 
 impl<R: ReceiveRing> Receiver<R> {
     /// Tells whether the ring was empty.
-    #[inline(always)] // for the gain, see `queues`
+    #[inline(always)] // or a receive takes 19% more instructions
     fn push(&mut self, wr: &impl WorkRequest, max_sge: &'static str) -> Result<bool> {
         require!(
             !self.in_reset,
@@ -103,7 +103,7 @@ fn push_many_sges(ring: &mut impl ReceiveRing, wr_id: u64, sges: &[Sge]) -> Resu
     push_sges(ring, wr_id, sges)
 }
 
-#[inline(always)] // for the gain, see `queues`
+#[inline(always)] // or a receive takes 44% more instructions
 fn push_sges(ring: &mut impl ReceiveRing, wr_id: u64, sges: &[Sge]) -> Result<bool> {
     let total = total_length(sges);
     require!(

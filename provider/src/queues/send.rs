@@ -75,7 +75,7 @@ impl<D: Driver> Sender<D> {
         }
     }
 
-    #[inline(always)] // for the gain, see `queues`
+    #[inline(always)] // or a send takes 22% more instructions
     pub fn begin(&mut self, request: Request) -> Result<Draft> {
         let request = self.limits.check_request(request)?;
         self.ring.begin(&request)?;
@@ -106,7 +106,7 @@ impl<D: Driver> Sender<D> {
     }
 
     /// The count of `sges` has been checked.
-    #[inline(always)] // for the gain, see `queues`
+    #[inline]
     pub fn set_sges(&mut self, draft: &mut Draft, sges: &[Sge]) -> Result<()> {
         match sges {
             // Compiled apart, with no loops.
@@ -115,7 +115,7 @@ impl<D: Driver> Sender<D> {
         }
     }
 
-    #[inline(always)] // for the gain, see `queues`
+    #[inline]
     fn write_sges(&mut self, draft: &mut Draft, sges: &[Sge]) -> Result<()> {
         draft.length = check_message_length(total_length(sges))?;
         if draft.opcode == WR_ATOMIC_WRITE {
@@ -159,7 +159,7 @@ impl<D: Driver> Sender<D> {
         self.ring.set_inline(std::iter::once(&value[..]), length)
     }
 
-    #[inline(always)] // for the gain, see `queues`
+    #[inline]
     pub fn finish(&mut self, draft: Draft) -> Result<()> {
         require!(
             !draft.lacks_destination,

@@ -108,7 +108,7 @@ pub struct Limits {
 }
 
 impl Limits {
-    #[inline(always)] // for the gain, see `queues`
+    #[inline(always)] // or a send takes 27% more instructions
     pub fn check_request(&self, request: Request) -> Result<Request> {
         let (Request { opcode, flags, .. }, qp_type) = (request, self.qp_type);
         require!(
@@ -143,7 +143,7 @@ impl Limits {
     }
 }
 
-#[inline(always)] // for the gain, see `queues`
+#[inline(always)] // or a send takes 13% more instructions
 fn check_operands(operands: Operands) -> Result<()> {
     match operands {
         Operands::None | Operands::Remote { .. } => {}

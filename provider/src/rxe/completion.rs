@@ -90,7 +90,7 @@ impl Completions {
 }
 
 impl CompletionRing for Completions {
-    #[inline(always)] // for the gain, see `queues`
+    #[inline(always)] // or an extended poll takes 23% more instructions
     fn take(&mut self, limit: usize, mut sink: impl FnMut(Completion)) -> Result<()> {
         if self.is_one_ring || !self.finish_resize()? {
             self.shared

@@ -107,7 +107,7 @@ impl Sends {
 }
 
 impl SendRing for Sends {
-    #[inline(always)] // for the gain, see `queues`
+    #[inline(always)] // or a send takes 17% more instructions
     fn begin(&mut self, request: &Request) -> Result<()> {
         let capacity = self.queue.capacity();
         require!(
@@ -199,7 +199,7 @@ impl SendRing for Sends {
         self.next = self.queue.outgoing().0.get();
     }
 
-    #[inline(always)] // for the gain, see `queues`
+    #[inline]
     fn publish(&mut self) -> Result<Published> {
         let first = self.queue.outgoing().0.get();
         self.queue.outgoing().0.advance(self.next);
@@ -224,7 +224,7 @@ impl SendRing for Sends {
 }
 
 /// Returns the remote address, and the length of a request that has one without having data.
-#[inline(always)] // for the gain, see `queues`
+#[inline]
 fn write_operands(slot: SendSlot<'_>, operands: Operands) -> (u64, u32) {
     match operands {
         Operands::None => (0, 0),

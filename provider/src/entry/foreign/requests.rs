@@ -113,7 +113,7 @@ impl SendWr {
         is_usual.then(|| unsafe { self.0.sg_list.cast::<Sge>().as_ref() }.copied())?
     }
 
-    #[inline(always)] // for the gain, see `queues`
+    #[inline]
     pub fn request(&self) -> Result<Request> {
         let ibv_send_wr {
             wr_id,
