@@ -2,6 +2,7 @@
 
 mod address;
 mod attachment;
+mod bad_buffer;
 mod completion;
 mod connections;
 mod cqe;
@@ -29,6 +30,7 @@ use std::ffi::CStr;
 use triomphe::Arc;
 
 use self::attachment::Attachment;
+use self::bad_buffer::BufferCheck;
 use self::completion::Completions;
 use self::doorbell::{Doorbell, Requester};
 use self::fence_thread::FenceThread;
@@ -192,6 +194,10 @@ impl Driver for Rxe {
             qp_type,
             requester,
             driver.send_state.clone(),
+            BufferCheck {
+                regions: attached.regions.clone(),
+                pd: spec.pd,
+            },
         )?;
         let receives =
             receives.map(|queue| Receives::new(queue, receive_pacer, qp_type, cap.max_recv_sge));

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use triomphe::Arc;
 
+use super::bad_buffer::BufferCheck;
 use super::doorbell::Requester;
 use super::empty_write::{EmptyWrites, is_empty_write};
 use super::fence::{Fences, READS};
@@ -29,8 +30,9 @@ pub struct Sends {
     has_unpublished_fence: bool,
     has_unpublished_read_behind_fence: bool,
     has_unpublished_empty_write: bool,
-    /// The port's MTU on a UD QP, and no limit on the others.
-    longest: u32,
+    /// A longer request takes the slow way: over the port's MTU on a UD QP, or any with a `buffer_check`.
+    longest_unchecked: u32,
+    buffer_check: Option<BufferCheck>,
     kernel: Kernel,
     state: Arc<SendState>,
 }
@@ -53,7 +55,9 @@ impl Sends {
         qp_type: ibv_qp_type,
         requester: Requester,
         state: Arc<SendState>,
+        buffer_check: BufferCheck,
     ) -> Result<Self> {
+        let checks_buffers = qp_type == IBV_QPT_RC && requester == Requester::IgnoresFailedQps;
         Ok(Self {
             next: queue.outgoing().0.get(),
             queue,
@@ -63,21 +67,30 @@ impl Sends {
             has_unpublished_fence: false,
             has_unpublished_read_behind_fence: false,
             has_unpublished_empty_write: false,
-            longest: match qp_type {
+            longest_unchecked: match qp_type {
                 IBV_QPT_UD => kernel.active_mtu()?,
+                _ if checks_buffers => 0,
                 _ => u32::MAX,
             },
+            buffer_check: checks_buffers.then_some(buffer_check),
             kernel,
             state,
         })
     }
 
-    /// The kernel would report success and send nothing, so this makes it fail the WQE instead.
     #[cold]
+    fn check_finished(&mut self, length: u32) {
+        match &self.buffer_check {
+            Some(check) => check.apply(self.slot()),
+            None => self.check_datagram_length(length),
+        }
+    }
+
+    /// The kernel would report success and send nothing, so this makes it fail the WQE instead.
     fn check_datagram_length(&mut self, length: u32) {
         // The interface's MTU may have grown.
-        self.longest = self.kernel.active_mtu().unwrap_or(self.longest);
-        if length > self.longest {
+        self.longest_unchecked = self.kernel.active_mtu().unwrap_or(self.longest_unchecked);
+        if length > self.longest_unchecked {
             self.slot().write::<0, _>(SendHead {
                 opcode: OVERSIZE_DATAGRAM,
                 ..wqe::head(self.slot())
@@ -188,8 +201,8 @@ impl SendRing for Sends {
         let [length, _]: [u32; 2] = self.slot().read::<TRANSFER, _>();
         if length == 0 {
             self.has_unpublished_empty_write |= is_empty_write(self.slot());
-        } else if length > self.longest {
-            self.check_datagram_length(length);
+        } else if length > self.longest_unchecked {
+            self.check_finished(length);
         }
         self.next = self.queue.wrap(self.next.wrapping_add(1));
         self.pacer.before_writing(&self.queue, self.next);

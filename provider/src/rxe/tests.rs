@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use proptest::prelude::*;
 
+use super::bad_buffer::BufferCheck;
 use super::completion::Completions;
 use super::doorbell::Requester;
 use super::large::Pacer;
@@ -20,6 +21,7 @@ use crate::abi::verbs::{Completion, Sge};
 use crate::driver::{CompletionRing, DriverCq, Published, ReceiveRing, SendRing};
 use crate::error::Errno;
 use crate::kernel::CqSpec;
+use crate::regions::Regions;
 use crate::testing::{FakeDevice, request, seeded};
 
 const LOG2_STRIDE: u32 = 9;
@@ -62,6 +64,10 @@ fn new_sends(
         qp_type,
         requester,
         shared.clone(),
+        BufferCheck {
+            regions: Regions::new(false).into(),
+            pd: 0,
+        },
     );
     (sends.unwrap(), shared)
 }

@@ -15,6 +15,9 @@ pub type ReceiveSlot<'a> = Slot<'a, { receive::DATA }>;
 pub const STATE_POSTED: u32 = 0;
 pub const STATE_ERROR: u32 = 4;
 
+/// No kernel has this operation, so its requester fails the WQE as it does one with a bad buffer.
+const UNSENDABLE: u32 = IBV_WR_TSO;
+
 /// The word of a send WQE that holds `send_flags` and the immediate.
 pub const FLAGS: usize = std::mem::offset_of!(SendHead, send_flags);
 
@@ -34,14 +37,29 @@ pub fn receive_transfer(slot: ReceiveSlot<'_>) -> Transfer {
     slot.read::<{ receive::TRANSFER }, _>()
 }
 
+/// For a request that has no immediate, since its own opcode is kept there.
+pub fn make_unsendable(slot: SendSlot<'_>) {
+    let head = head(slot);
+    slot.write::<0, _>(SendHead {
+        opcode: UNSENDABLE,
+        ex: head.opcode,
+        ..head
+    });
+}
+
 pub fn read_send(slot: SendSlot<'_>) -> Wqe {
     let (head, transfer) = (head(slot), send_transfer(slot));
+    let opcode = if head.opcode == UNSENDABLE {
+        head.ex
+    } else {
+        head.opcode
+    };
     let request = Request {
         wr_id: head.wr_id,
-        opcode: head.opcode,
+        opcode,
         flags: head.send_flags,
         imm_or_rkey: head.ex,
-        operands: read_operands(slot, head.opcode),
+        operands: read_operands(slot, opcode),
     };
     let sges = slot
         .read_list::<{ send::DATA }, Sge>()

@@ -55,6 +55,17 @@ CASE(send_with_a_bad_buffer, .on = RXE, .vary = EX | UC | UD, .stock_fails = RXE
 	}
 }
 
+/* Linux 5.10 would report success. */
+CASE(signalled_read_into_a_bad_buffer, .on = RXE, .vary = EX)
+{
+	PAIR();
+	struct ibv_sge sge = faulty(a, READ_ONLY);
+	POST(a, IBV_WR_RDMA_READ, 1, 0, 64);
+	OK(post_one(a, request(a, IBV_WR_RDMA_READ, 2, &sge, 1)));
+	SENT(a, 1);
+	EXPECT(a->send_cq, 2, IBV_WC_LOC_PROT_ERR);
+}
+
 CASE(only_the_culprit_is_blamed, .on = RXE, .vary = EX, .stock_fails = RXE)
 {
 	for (int one_cq = 0; one_cq < 2; one_cq++) {
