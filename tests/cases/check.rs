@@ -1,7 +1,7 @@
 //! `ferroce check` and `--trace`, on each kind of device.
 
 use anyhow::Context;
-use ferroce_tests::{Case, Output, Result, ensure, host};
+use ferroce_tests::{Case, Output, Release, Result, ensure, host};
 use serde_json::Value;
 use std::fs;
 
@@ -116,6 +116,9 @@ impl Mistake {
 fn all_mistakes(run: Runner, is_iwarp: bool) -> Result<()> {
     let mut all = mistakes()?;
     all.retain(|mistake| !(is_iwarp && mistake.traits.contains("ROCE")));
+    if run("echo ${RELEASE-}")?.stdout.trim() == Release::Linux5_10.name() {
+        all.retain(|mistake| !mistake.traits.contains("SEND_WAITS"));
+    }
     ensure!(all.len() > 20, "only {} mistakes were found", all.len());
     let failed = |it: &Mistake| {
         it.prove(run)

@@ -76,7 +76,11 @@ MISTAKE(beyond_another_process, "remote-key", ROCE)
 	make_ends();
 	own = (struct card){ *a.qp, *MADE(ibv_reg_mr(a.pd, a.buffer, 64, ALL_RIGHTS)) }; /* @MR registered */
 	MUST(write(peer, &own, sizeof own) > 0 && read(peer, &far, sizeof far) > 0);
-	to_rts(&a, attributes_for(&(struct end){ .qp = &far.qp }));
+	struct ibv_qp_attr attr = attributes_for(&(struct end){ .qp = &far.qp });
+	/* Linux 5.10 sends no NAK, so there the request ends only when its retries do. */
+	attr.retry_cnt = 6;
+	attr.timeout = 15;
+	to_rts(&a, attr);
 	MUST(write(peer, "", 1) > 0 && read(peer, &own, 1) > 0);
 	if (child == 0)
 		_exit(read(peer, &own, 1));

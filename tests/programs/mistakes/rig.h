@@ -12,7 +12,10 @@
 #include <string.h>
 #include <unistd.h>
 
-/* tests/cases/check.rs reads the kind and the traits: ROCE leaves out siw, and HANGS says so. */
+/*
+ * tests/cases/check.rs reads the kind and the traits. ROCE leaves out siw, and HANGS says so. SEND_WAITS
+ * leaves out Linux 5.10, where even the right twin's send would never return from the doorbell.
+ */
 #define MISTAKE(name, kind, ...) void mistake_##name(bool wrong)
 
 #define MUST(condition) ((condition) ? (void)0 : die(#condition, __FILE__, __LINE__))

@@ -30,7 +30,7 @@ MISTAKE(arms_too_late, "missed-event", HANGS)
 		OK(ibv_get_cq_event(a.channel, &cq, &unused)); /* @sleeping */
 }
 
-MISTAKE(polls_with_no_receive, "stall", ROCE, HANGS)
+MISTAKE(polls_with_no_receive, "stall", ROCE, HANGS, SEND_WAITS)
 {
 	struct ibv_wc wc;
 	connect_ends();
@@ -41,7 +41,7 @@ MISTAKE(polls_with_no_receive, "stall", ROCE, HANGS)
 		usleep(1000);
 }
 
-MISTAKE(sleeps_with_no_receive, "stall", ROCE, HANGS)
+MISTAKE(sleeps_with_no_receive, "stall", ROCE, HANGS, SEND_WAITS)
 {
 	struct ibv_cq *cq;
 	void *unused;

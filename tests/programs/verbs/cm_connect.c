@@ -231,6 +231,8 @@ CASE(destroying_an_id_disconnects, .on = RXE)
 		}
 		destroy_id(passive);
 		AWAIT(active, DISCONNECTED);
+		/* Linux 5.10 uses the peer's QP number again at once, and this id would make it stale. */
+		destroy_id(active);
 	}
 }
 

@@ -8,6 +8,9 @@
 
 enum { KERNELS = 32767, LARGE = 262144, LARGEST = 4194303 };
 
+/* Linux 5.10 has no queue of more than 16,384 entries. */
+#define DEEP_QUEUES .min_linux = LINUX(6, 1)
+
 struct large {
 	struct ibv_pd *pd;
 	struct ibv_comp_channel *channel;
@@ -104,7 +107,7 @@ CASE(needs_no_thread, .on = RXE, .kernel_path = true)
 	EQUAL(threads(), 1);
 }
 
-CASE(one_deep_queue_flushes, .on = RXE, .kernel_path = true)
+CASE(one_deep_queue_flushes, .on = RXE, DEEP_QUEUES, .kernel_path = true)
 {
 	struct large large = make_large(LARGE);
 	struct side *s = loaded_member(large, 0, 100000);
@@ -115,7 +118,7 @@ CASE(one_deep_queue_flushes, .on = RXE, .kernel_path = true)
 }
 
 /* The kernel flushes both queues by itself, at the bad request. */
-CASE(deep_queues_fail_unseen, .on = RXE, .min_linux = LINUX(6, 1), .kernel_path = true)
+CASE(deep_queues_fail_unseen, .on = RXE, DEEP_QUEUES, .kernel_path = true)
 {
 	enum { EACH = 40000 };
 	struct large large = make_large(LARGE);
@@ -143,7 +146,7 @@ CASE(deep_queues_fail_unseen, .on = RXE, .min_linux = LINUX(6, 1), .kernel_path 
 	}
 }
 
-CASE(a_deep_queue_is_reset, .on = RXE, .kernel_path = true)
+CASE(a_deep_queue_is_reset, .on = RXE, DEEP_QUEUES, .kernel_path = true)
 {
 	struct side *s = loaded_member(make_large(LARGE), 7, 40000), *peer = SIDE();
 	set_state(s, IBV_QPS_RESET);
@@ -185,7 +188,7 @@ static void stream(struct side **senders, int sender_count, int count)
 		}
 }
 
-CASE(an_srq_fills_it_while_nothing_polls, .on = RXE)
+CASE(an_srq_fills_it_while_nothing_polls, .on = RXE, DEEP_QUEUES)
 {
 	enum { QPS = 8, EACH = 5000 };
 	struct large large = make_large(LARGE);

@@ -92,8 +92,12 @@ CASE(culprit_is_known_after_its_slot_is_reused, .on = RXE, .vary = EX, .stock_fa
 {
 	PAIR(.depth = 3, .cqe = 100);
 	break_qp(a, 0);
-	for (int id = 1; id < 20; id++)
+	for (int id = 1; id < 20; id++) {
 		EVENTUALLY(!post_one(a, request(a, IBV_WR_SEND, id, NULL, 0)) || !query_state(a));
+		/* There, as on a card, posts alone free no slot of a failed QP. */
+		if (run.kernel < LINUX(6, 1))
+			set_state(a, IBV_QPS_ERR);
+	}
 	for (int id = 0; id < 20; id++)
 		EXPECT(a->send_cq, id, id ? IBV_WC_WR_FLUSH_ERR : IBV_WC_LOC_PROT_ERR);
 }
