@@ -1,6 +1,7 @@
 //! Programs that we did not write, run unmodified.
 
 use crate::races::retry_after_known_races;
+use anyhow::anyhow;
 use ferroce_tests::{Case, Guest, Output, Provider, Release, Result, ensure};
 
 /// A server and its client.
@@ -68,7 +69,10 @@ impl Exchange {
         server.end_jobs()?;
         let serving = server.spawn(&self.server)?;
         server.run("await listening")?;
-        prints(&client.run(&self.client)?, &self.proof)?;
+        let called = client
+            .run(&self.client)
+            .map_err(|error| anyhow!("{error:#}\n-- the server\n{}", server.printed(serving)));
+        prints(&called?, &self.proof)?;
         server.wait(serving)?.success().map(drop)
     }
 

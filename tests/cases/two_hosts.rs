@@ -87,7 +87,8 @@ fn perftest(first: &mut Guest, second: &mut Guest) -> Result<()> {
         "ib_read_bw",
         "ib_atomic_lat",
     ] {
-        let server = format!("{program} -F -n 50 -x $GID");
+        // With the default timeout an emulated peer can be late, and Linux 5.10 cannot answer an atomic twice.
+        let server = format!("{program} -F -n 50 -u 20 -x $GID");
         in_every_mix(first, second, &server, &format!("{server} $PEER"))?;
     }
     Ok(())

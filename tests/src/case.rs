@@ -2,7 +2,7 @@
 
 use crate::{Device, Direct, Guest, Image, Machine, Provider, Release, Setup, host};
 use anyhow::Result;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 /// It is given its guests and its deadline.
@@ -166,10 +166,18 @@ impl Case {
         self
     }
 
-    /// Every run of these cases, in the order that needs the fewest boots.
+    /// Every run of these cases, in an order that needs few boots. Pairs depend most on the host's
+    /// timing, so they come first, and a long run does not fail at its very end.
     pub fn plan(cases: &[Self]) -> Vec<Run> {
         let mut runs: Vec<_> = cases.iter().flat_map(Self::runs).collect();
-        runs.sort_by_key(|run| (run.case.guests, run.machine, run.case.spoils_guest));
+        runs.sort_by_key(|run| {
+            (
+                run.case.guests != 2,
+                run.case.guests,
+                run.machine,
+                run.case.spoils_guest,
+            )
+        });
         runs
     }
 
@@ -227,6 +235,9 @@ impl Run {
             case.provider
         };
         let mut guests = self.take_or_boot(kept)?;
+        // Both ends of a pair spin. With a second pair, an end can stand still for longer than a retry.
+        static ONE_PAIR: Mutex<()> = Mutex::new(());
+        let _alone = (case.guests == 2).then(|| ONE_PAIR.lock());
         let prepared = guests
             .iter_mut()
             .try_for_each(|guest| guest.reset(provider));

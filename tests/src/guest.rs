@@ -242,14 +242,9 @@ impl Guest {
     /// Waits for a job's end. A guest that dies or passes its deadline is an error.
     pub fn wait(&mut self, job: Job) -> Result<Output> {
         while !self.statuses.contains_key(&job.0) {
-            let reply = self.reply().map_err(|error| {
-                let (stdout, stderr) = (self.read(job, "out"), self.read(job, "err"));
-                anyhow!(
-                    "{error}\n-- stdout\n{}\n-- stderr\n{}",
-                    tail(&stdout),
-                    tail(&stderr)
-                )
-            })?;
+            let reply = self
+                .reply()
+                .map_err(|error| anyhow!("{error}\n{}", self.printed(job)))?;
             let (number, status) = reply.split_once(' ').context("the guest restarted")?;
             self.statuses.insert(number.parse()?, status.parse()?);
         }
@@ -258,6 +253,12 @@ impl Guest {
             stdout: self.read(job, "out"),
             stderr: self.read(job, "err"),
         })
+    }
+
+    /// The end of what a job has printed so far.
+    pub fn printed(&self, job: Job) -> String {
+        let (stdout, stderr) = (self.read(job, "out"), self.read(job, "err"));
+        format!("-- stdout\n{}\n-- stderr\n{}", tail(&stdout), tail(&stderr))
     }
 
     /// The host's files that a job's stdout and stderr grow in.
