@@ -27,7 +27,18 @@ pub fn cases() -> Vec<Case> {
         Case::pair("two_hosts::doctor::blocked_port", blocked_port),
     ];
     let slow = [
-        Case::pair("two_hosts::perftest", perftest),
+        Case::pair("two_hosts::perftest", |first, second| {
+            perftest(
+                first,
+                second,
+                &["ib_send_bw", "ib_write_bw", "ib_write_bw -R", "ib_read_bw"],
+            )
+        }),
+        // On Linux 5.10 this hangs on stock too; see docs/verbs.md.
+        Case::pair("two_hosts::atomics", |first, second| {
+            perftest(first, second, &["ib_atomic_lat"])
+        })
+        .on(&[Release::Debian12, Release::Debian13, Release::Sid]),
         Case::pair("two_hosts::multicast", multicast),
         Case::pair("two_hosts::lossy_link", lossy_link),
         Case::pair("two_hosts::doctor::narrow_network", narrow_network),
@@ -79,16 +90,9 @@ pub fn in_every_mix(
     Ok(())
 }
 
-fn perftest(first: &mut Guest, second: &mut Guest) -> Result<()> {
-    for program in [
-        "ib_send_bw",
-        "ib_write_bw",
-        "ib_write_bw -R",
-        "ib_read_bw",
-        "ib_atomic_lat",
-    ] {
-        // With the default timeout an emulated peer can be late, and Linux 5.10 cannot answer an atomic twice.
-        let server = format!("{program} -F -n 50 -u 20 -x $GID");
+fn perftest(first: &mut Guest, second: &mut Guest, programs: &[&str]) -> Result<()> {
+    for program in programs {
+        let server = format!("{program} -F -n 50 -x $GID");
         in_every_mix(first, second, &server, &format!("{server} $PEER"))?;
     }
     Ok(())
