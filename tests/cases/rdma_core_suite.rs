@@ -17,7 +17,9 @@ const KERNEL_ONLY: [&str; 1] = ["test_create_ud_qp_with_privileged_qkey"];
 pub fn cases() -> Vec<Case> {
     let releases = [Release::Debian12, Release::Sid, Release::Debian13];
     let cases = [
-        Case::new("rdma_core_suite", |guest| compare(guest, 5)).on(&releases),
+        Case::new("rdma_core_suite", |guest| compare(guest, 5))
+            .on(&releases)
+            .quick_on(&[Release::Debian12]),
         Case::new("rdma_core_suite", |guest| compare(guest, 0)).on(&[Release::Linux5_10]),
         Case::new("siw::rdma_core_suite", |guest| compare(guest, 1))
             .siw()
