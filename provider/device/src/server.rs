@@ -306,7 +306,10 @@ impl Server {
             (kind::IOCTL, Role::Verbs(file)) => {
                 return uverbs::ioctl(&mut self.card, file, caller, payload);
             }
-            (kind::WRITE, Role::Cm { .. }) => {
+            (kind::WRITE_KEEPING_EVENTS, Role::Cm { .. }) if self.cm.would_drop_events(payload) => {
+                return Err(Errno::EAGAIN.into());
+            }
+            (kind::WRITE | kind::WRITE_KEEPING_EVENTS, Role::Cm { .. }) => {
                 return match self.cm.write(
                     id,
                     payload,

@@ -16,7 +16,7 @@ use crate::call::{call, part};
 use crate::errno::last_errno;
 use crate::file::File;
 use crate::scratch::with_buffer;
-use crate::settings;
+use crate::{event_reader, settings};
 
 /// More than any command or option needs.
 const MAX_LENGTH: usize = 512;
@@ -53,9 +53,17 @@ pub unsafe fn write(file: File, written: &[u8]) -> Result<()> {
     let (header, body) = Header::read_from_prefix(written).or(Err(Errno::INVAL))?;
     let waits =
         header.cmd == command::GET_EVENT && !fcntl_getfl(file.socket)?.contains(OFlags::NONBLOCK);
+    // SAFETY: the caller's promise.
+    let submit = |kind| unsafe { submit(file, kind, &header, body, written) };
+    if waits {
+        event_reader::note(file);
+    } else if header.cmd == command::DESTROY_ID
+        && let Some(done) = event_reader::give_time(file, || submit(kind::WRITE_KEEPING_EVENTS))
+    {
+        return done;
+    }
     loop {
-        // SAFETY: the caller's promise.
-        let result = match unsafe { submit(file, &header, body, written) } {
+        let result = match submit(kind::WRITE) {
             Err(Errno::AGAIN) if waits => match await_event(file) {
                 // Its number may be another file's by now.
                 Ok(()) if File::recognise(file.socket).is_none() => Err(Errno::BADF),
@@ -97,7 +105,13 @@ fn refresh_old_file(body: &[u8]) -> Result<()> {
 /// # Safety
 ///
 /// As for [`write`].
-unsafe fn submit(file: File, header: &Header, body: &[u8], written: &[u8]) -> Result<()> {
+unsafe fn submit(
+    file: File,
+    kind: u32,
+    header: &Header,
+    body: &[u8],
+    written: &[u8],
+) -> Result<()> {
     let option = match SetOption::read_from_prefix(body) {
         Ok((option, _)) if header.cmd == command::SET_OPTION => part(
             option.optval as usize,
@@ -110,7 +124,7 @@ unsafe fn submit(file: File, header: &Header, body: &[u8], written: &[u8]) -> Re
         option,
     ];
     with_buffer(header.out.into(), |buffer| {
-        let length = call(file, kind::WRITE, &parts, buffer)?.length;
+        let length = call(file, kind, &parts, buffer)?.length;
         let reply = &buffer[..length];
         if reply.is_empty() {
             return Ok(());

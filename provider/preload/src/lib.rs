@@ -7,6 +7,7 @@
 mod call;
 mod cm;
 mod errno;
+mod event_reader;
 mod file;
 mod hooks;
 mod launch;

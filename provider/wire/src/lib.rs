@@ -13,7 +13,7 @@ pub mod launch;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 /// Changes with any message or shared layout. It is part of the device's address.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 /// No message is longer, with its payload.
 pub const MAX_MESSAGE: usize = 80 << 10;
 /// What the port reports, and `/sys` shows.
@@ -37,6 +37,8 @@ pub mod kind {
     pub const WRITE: u32 = 4;
     /// The payload is a [`Doorbell`]. There is no reply.
     pub const DOORBELL: u32 = 5;
+    /// A [`WRITE`] that gives EAGAIN in place of destroying an id whose events are unread.
+    pub const WRITE_KEEPING_EVENTS: u32 = 6;
 }
 
 /// Bits of [`Request::attached`]. The descriptors come in this order, by `SCM_RIGHTS`.

@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <rdma/rdma_verbs.h>
 #include <rdma/rsocket.h>
+#include <semaphore.h>
 #include <signal.h>
 #include <sys/time.h>
 
@@ -95,6 +96,48 @@ CASE(a_wait_outlasts_its_descriptor, .on = RXE)
 	usleep(100000);
 	pthread_cancel(thread);
 	OK(pthread_join(thread, NULL));
+}
+
+static sem_t woken;
+
+/* As rping's thread does: it takes the second event only after poll has shown it. */
+static void *poll_and_then_take(void *channel)
+{
+	take_an_event(channel);
+	OK(sem_post(&woken));
+	CHECK(readable(((struct rdma_event_channel *)channel)->fd, patience()));
+	OK(sem_post(&woken));
+	/* Lets the other thread run, as the scheduler may. */
+	usleep(2000);
+	return take_an_event(channel);
+}
+
+CASE(a_destroy_leaves_a_woken_thread_its_event, .on = DIRECT)
+{
+	struct rdma_cm_id *id = start_resolving(MADE(rdma_create_event_channel()));
+	pthread_t thread;
+	OK(sem_init(&woken, 0, 0));
+	OK(pthread_create(&thread, NULL, poll_and_then_take, id->channel));
+	OK(sem_wait(&woken));
+	check_provider(id->verbs);
+	OK(rdma_resolve_route(id, RESOLVE_MS));
+	OK(sem_wait(&woken));
+	destroy_id(id);
+	OK(pthread_join(thread, NULL));
+}
+
+CASE(a_destroy_outlasts_a_thread_that_reads_no_more, .on = RXE)
+{
+	struct rdma_event_channel *channel = MADE(rdma_create_event_channel());
+	struct rdma_cm_id *id = start_resolving(channel);
+	pthread_t thread;
+	OK(pthread_create(&thread, NULL, take_an_event, channel));
+	OK(pthread_join(thread, NULL));
+	check_provider(id->verbs);
+	OK(rdma_resolve_route(id, RESOLVE_MS));
+	CHECK(readable(channel->fd, patience()));
+	destroy_id(id);
+	CHECK(!readable(channel->fd, 0));
 }
 
 static void ignore(int signal)
