@@ -278,7 +278,8 @@ impl Server {
             true => Err(Errno::ENOMEM.into()),
             false => self.answer(id, request.kind, caller, payload),
         };
-        self.reply(id, request.tag, reply_socket, result);
+        let reads_event = request.kind == kind::WRITE && cm::reads_an_event(payload);
+        self.reply(id, request.tag, reply_socket, reads_event, result);
     }
 
     fn answer(
@@ -348,6 +349,7 @@ impl Server {
         id: FileId,
         tag: u64,
         own_socket: Option<OwnedFd>,
+        reads_event: bool,
         result: std::result::Result<Results, Refusal>,
     ) {
         let Some(file) = self.files.get_mut(&id) else {
@@ -377,11 +379,13 @@ impl Server {
         let Role::Cm { signalled, .. } = &mut file.role else {
             return parts(&reply, own_socket.as_ref().unwrap_or(&file.socket));
         };
-        // A fresh signal for each call, since one message wakes only one sleeping thread.
         let (stale, waiting) = (*signalled, self.cm.has_events(id));
         *signalled = waiting;
         let signal = || waiting.then(|| signal(&file.socket));
         match &own_socket {
+            // Were this caller slow to discard a signal, the reader would find an event that is gone.
+            Some(socket) if stale && waiting && !reads_event => parts(&reply, socket),
+            // A fresh signal, since one message wakes only one sleeping thread.
             Some(socket) => {
                 signal();
                 parts(

@@ -126,6 +126,41 @@ CASE(a_destroy_leaves_a_woken_thread_its_event, .on = DIRECT)
 	OK(pthread_join(thread, NULL));
 }
 
+enum { ROUNDS = 3000 };
+
+static void *take_what_poll_shows(void *argument)
+{
+	struct rdma_event_channel *channel = argument;
+	for (int i = 0; i < ROUNDS; i++) {
+		CHECK(readable(channel->fd, patience()));
+		take_an_event(channel);
+		CHECK(!readable(channel->fd, 0));
+		OK(sem_post(&woken));
+	}
+	return NULL;
+}
+
+CASE(another_threads_calls_leave_it_unreadable, .on = DIRECT)
+{
+	struct rdma_cm_id *other = routed_to(RDMA_PS_TCP, local(9)), *id;
+	union address to = local(9);
+	pthread_t thread;
+	OK(sem_init(&woken, 0, 0));
+	/* On one processor the reader gets in between the steps of this thread's calls. */
+	cpu_set_t one = {};
+	CPU_SET(sched_getcpu(), &one);
+	OK(sched_setaffinity(0, sizeof one, &one));
+	OK(pthread_create(&thread, NULL, take_what_poll_shows, other->channel));
+	for (int i = 0; i < ROUNDS; i++) {
+		OK(rdma_create_id(other->channel, &id, NULL, RDMA_PS_TCP));
+		OK(rdma_resolve_addr(id, NULL, &to.any, RESOLVE_MS));
+		while (sem_trywait(&woken))
+			OK(rdma_set_option(other, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &(uint8_t){ 0 }, 1));
+		destroy_id(id);
+	}
+	OK(pthread_join(thread, NULL));
+}
+
 CASE(a_destroy_outlasts_a_thread_that_reads_no_more, .on = RXE)
 {
 	struct rdma_event_channel *channel = MADE(rdma_create_event_channel());

@@ -41,16 +41,6 @@ impl Cm {
         Ok(events_reported)
     }
 
-    /// Whether this command would destroy an id whose events are unread.
-    pub fn would_drop_events(&self, command: &[u8]) -> bool {
-        abi::Header::read_from_prefix(command)
-            .ok()
-            .filter(|(header, _)| header.cmd == abi::command::DESTROY_ID)
-            .and_then(|(_, input)| abi::DestroyId::read_from_prefix(input).ok())
-            .and_then(|(c, _)| self.ids.get(&c.id))
-            .is_some_and(|id| !id.queued.is_empty())
-    }
-
     pub(super) fn destroy(&mut self, handle: Handle) {
         self.abandon_connection(handle);
         let Some(id) = self.ids.remove(&handle) else {

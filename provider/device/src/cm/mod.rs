@@ -140,6 +140,14 @@ impl Cm {
         }?)
     }
 
+    /// Whether this command would destroy an id whose events are unread.
+    pub fn would_drop_events(&self, command: &[u8]) -> bool {
+        input_of(command, command::DESTROY_ID)
+            .and_then(|input| abi::DestroyId::read_from_prefix(input).ok())
+            .and_then(|(c, _)| self.ids.get(&c.id))
+            .is_some_and(|id| !id.queued.is_empty())
+    }
+
     pub fn has_events(&self, file: FileId) -> bool {
         self.files.has_events(file)
     }
@@ -162,6 +170,16 @@ impl Cm {
             self.time_out(handle);
         }
     }
+}
+
+/// The input of a command, if it is this one.
+fn input_of(command: &[u8], wanted: u32) -> Option<&[u8]> {
+    let (header, input) = abi::Header::read_from_prefix(command).ok()?;
+    (header.cmd == wanted).then_some(input)
+}
+
+pub fn reads_an_event(command: &[u8]) -> bool {
+    input_of(command, command::GET_EVENT).is_some()
 }
 
 /// A command's bytes, and the room for its reply.
