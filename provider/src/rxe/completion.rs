@@ -4,12 +4,14 @@ use std::sync::Mutex;
 
 use triomphe::Arc;
 
-use super::cqe::{CqReader, CqRing, SIZE, purge};
+use super::cqe::{CqReader, CqRing, SIZE, is_datagram, purge};
 use super::datagram::DatagramQps;
 use super::large::LargeCqs;
 use super::resizable::Resizable;
 use super::shards::Shards;
 use super::shared_cq::SharedCq;
+use crate::abi::rxe::WC_WITH_INVALIDATE;
+use crate::abi::sys::{IBV_WC_GRH, IBV_WC_WITH_IMM, IBV_WC_WITH_INV};
 use crate::abi::verbs::Completion;
 use crate::driver::CompletionRing;
 use crate::error::Result;
@@ -93,15 +95,14 @@ impl CompletionRing for Completions {
     #[inline(always)] // or an extended poll takes 23% more instructions
     fn take(&mut self, limit: usize, mut sink: impl FnMut(Completion)) -> Result<()> {
         if self.is_one_ring || !self.finish_resize()? {
-            self.shared
-                .reader
-                .take_from(self.queue.last_mapped(), limit, sink);
+            let cqes = self.shared.reader.oldest(self.queue.last_mapped(), limit);
+            cqes.take(|slot| sink(translate(slot.read::<0, _>())));
             return Ok(());
         }
         // One at a time, since handing `sink` to a call would keep its state out of registers above.
         for taken in 0..limit {
             match self.take_from_shards() {
-                Ok(Some(cqe)) => sink(cqe),
+                Ok(Some(cqe)) => sink(translate(cqe)),
                 Err(error) if taken == 0 => return Err(error),
                 _ => break,
             }
@@ -138,6 +139,21 @@ impl CompletionRing for Completions {
             resized.and(self.finish_resize())?;
         }
         self.set_capacity(entries)
+    }
+}
+
+/// The kernel numbers the flags in its own way, and sets `GRH` on every receive.
+#[inline]
+fn translate(cqe: Completion) -> Completion {
+    let invalidate = (cqe.wc_flags & WC_WITH_INVALIDATE) * (IBV_WC_WITH_INV / WC_WITH_INVALIDATE);
+    let grh = IBV_WC_GRH * u32::from(is_datagram(&cqe));
+    Completion {
+        wc_flags: cqe.wc_flags & IBV_WC_WITH_IMM | invalidate | grh,
+        pkey_index: 0,
+        slid: 0,
+        dlid_path_bits: 0,
+        padding: [0; 2],
+        ..cqe
     }
 }
 

@@ -1,9 +1,8 @@
-//! The CQEs in one of the kernel's rings.
+//! Edits the CQEs that wait in one of the kernel's rings.
 
 use super::datagram::DatagramQps;
-use super::queue::Queue;
-use crate::abi::rxe::{WC_WITH_INVALIDATE, queue};
-use crate::abi::sys::{IBV_WC_GRH, IBV_WC_WITH_IMM, IBV_WC_WITH_INV};
+use super::queue::{Oldest, Queue};
+use crate::abi::rxe::queue;
 use crate::abi::verbs::Completion;
 use crate::kernel::Kernel;
 use crate::ring::{LocklessHeader, compact};
@@ -19,23 +18,14 @@ pub struct CqReader {
 }
 
 impl CqReader {
-    /// Removes up to `limit` CQEs from one of the kernel's rings.
+    /// The oldest CQEs of one of the kernel's rings, up to `limit`.
     #[inline]
-    pub fn take_from(&self, queue: &CqRing, limit: usize, mut sink: impl FnMut(Completion)) {
-        let (producer, consumer) = queue.incoming();
-        let (first, slots) = (consumer.get(), queue.slots());
-        let count = limit.min(queue.distance(first, producer.get()) as usize);
+    pub fn oldest<'a>(&self, queue: &'a CqRing, limit: usize) -> Oldest<'a, SIZE> {
+        let oldest = queue.oldest(limit);
         if self.datagram_qps.any() {
-            self.set_packet_types(queue, first, count as u32);
+            self.set_packet_types(queue, oldest.first, oldest.count as u32);
         }
-        for position in 0..count {
-            sink(translate(
-                slots
-                    .slot(first.wrapping_add(position as u32))
-                    .read::<0, _>(),
-            ));
-        }
-        consumer.advance(queue.wrap(first.wrapping_add(count as u32)));
+        oldest
     }
 
     /// Done in the ring and beforehand, so that the loop which copies CQEs makes no call.
@@ -52,23 +42,8 @@ impl CqReader {
 }
 
 #[inline]
-fn is_datagram(cqe: &Completion) -> bool {
+pub fn is_datagram(cqe: &Completion) -> bool {
     cqe.src_qp != 0
-}
-
-/// The kernel numbers the flags in its own way, and sets `GRH` on every receive.
-#[inline]
-fn translate(cqe: Completion) -> Completion {
-    let invalidate = (cqe.wc_flags & WC_WITH_INVALIDATE) * (IBV_WC_WITH_INV / WC_WITH_INVALIDATE);
-    let grh = IBV_WC_GRH * u32::from(is_datagram(&cqe));
-    Completion {
-        wc_flags: cqe.wc_flags & IBV_WC_WITH_IMM | invalidate | grh,
-        pkey_index: 0,
-        slid: 0,
-        dlid_path_bits: 0,
-        padding: [0; 2],
-        ..cqe
-    }
 }
 
 /// Drops one QP's CQEs from one of the kernel's rings.

@@ -109,6 +109,19 @@ impl<const FIXED: usize> Queue<FIXED> {
         )
     }
 
+    /// Up to `limit` entries of a ring that the kernel fills.
+    #[inline]
+    pub fn oldest(&self, limit: usize) -> Oldest<'_, FIXED> {
+        let (producer, consumer) = self.incoming();
+        let first = consumer.get();
+        let count = limit.min(self.distance(first, producer.get()) as usize);
+        Oldest {
+            queue: self,
+            first,
+            count,
+        }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
@@ -130,5 +143,29 @@ impl<const FIXED: usize> Queue<FIXED> {
 
     pub fn is_full(&self) -> bool {
         self.len() == self.capacity()
+    }
+}
+
+/// The entries at the front of a ring that the kernel fills.
+pub struct Oldest<'a, const FIXED: usize> {
+    queue: &'a Queue<FIXED>,
+    pub first: u32,
+    pub count: usize,
+}
+
+impl<const FIXED: usize> Oldest<'_, FIXED> {
+    /// Hands each to `sink`, and then gives their slots back.
+    #[inline]
+    pub fn take(self, mut sink: impl FnMut(Slot<'_, FIXED>)) {
+        let Self {
+            queue,
+            first,
+            count,
+        } = self;
+        let (slots, (_, consumer)) = (queue.slots(), queue.incoming());
+        for position in 0..count {
+            sink(slots.slot(first.wrapping_add(position as u32)));
+        }
+        consumer.advance(queue.wrap(first.wrapping_add(count as u32)));
     }
 }

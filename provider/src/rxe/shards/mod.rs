@@ -44,7 +44,7 @@ pub struct Shards {
     /// Set once the CQ is large. It then stays so.
     first_ring: Option<CqRing>,
     hidden: Vec<HiddenShard>,
-    /// Completions taken from the shards and not yet polled.
+    /// CQEs taken from the shards and not yet polled, with the kernel's own flags.
     backlog: VecDeque<Completion>,
     capacity: usize,
     /// How the kernel's CQs were last armed.
@@ -167,7 +167,8 @@ impl Shards {
             if count != 0 {
                 self.backlog.try_reserve(count)?;
                 cq.header.set_trusted(false);
-                cq.take_from(ring, count, |taken| self.backlog.push_back(taken));
+                cq.oldest(ring, count)
+                    .take(|slot| self.backlog.push_back(slot.read::<0, _>()));
             }
         }
         Ok(())
