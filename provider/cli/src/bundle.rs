@@ -5,22 +5,23 @@ use anyhow::{Result, ensure};
 use nix::sys::statvfs::{FsFlags, statvfs};
 use std::{fs, path::PathBuf};
 
-#[cfg(bundled)]
-macro_rules! files {
-    ($($name:literal),*) => {
-        &[$(($name, include_bytes!(concat!(env!("LIBRARIES"), "/", $name)))),*]
+macro_rules! libraries {
+    ($($constant:ident = $name:literal),*) => {
+        $(pub const $constant: &str = $name;)*
+
+        /// Each library's name and bytes.
+        static FILES: &[(&str, &[u8])] = &[$(
+            #[cfg(bundled)]
+            ($name, include_bytes!(concat!(env!("LIBRARIES"), "/", $name)))
+        ),*];
     };
 }
 
-/// Each library's name and bytes.
-#[cfg(bundled)]
-static FILES: &[(&str, &[u8])] = files!(
-    "libferroce.so",
-    "libferroce_preload.so",
-    "libferroce_check.so"
+libraries!(
+    FILE = "libferroce.so",
+    PRELOAD = "libferroce_preload.so",
+    CHECK_HOOKS = "libferroce_check.so"
 );
-#[cfg(not(bundled))]
-static FILES: &[(&str, &[u8])] = &[];
 
 /// The folder of this user's cache that holds them. None if the command carries none.
 pub fn unpack() -> Result<Option<PathBuf>> {

@@ -1,5 +1,6 @@
 //! Finding libferroce.so, and the names under which libibverbs loads it.
 
+pub use crate::bundle::{CHECK_HOOKS, FILE, PRELOAD};
 use crate::{bundle, cache, system::write_atomically};
 use anyhow::{Context, Result, ensure};
 use ferroce_abi::libibverbs::provider_link_names;
@@ -10,11 +11,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-pub const FILE: &str = "libferroce.so";
 /// libibverbs appends `-rdmavN.so` to a driver's name, where N is its private ABI.
 pub const DRIVER: &str = "libferroce";
-pub const PRELOAD: &str = "libferroce_preload.so";
-pub const CHECK_HOOKS: &str = "libferroce_check.so";
 const PROVIDER_FOLDER: &str = "libibverbs";
 
 #[derive(Hash, serde::Deserialize, serde::Serialize)]
