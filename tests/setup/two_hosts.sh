@@ -18,9 +18,10 @@ only_problem() { said "^PROBLEM .*$1" '^problems: 1,'; }
 GROUP=239.1.2.3
 
 # Datagrams sent before the receiver has joined are lost, so this goes on until told to stop.
+# So are those that mckey has posted but not yet sent when it exits.
 send_to_group() {
     rm -f enough
-    until [[ -e enough ]]; do mckey -m $GROUP -b "$ADDR" -C 10 -s; done
+    until [[ -e enough ]]; do mckey -m $GROUP -b "$ADDR" -C 200 -s; done
 }
 
 receive_from_group() {
