@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# UCX, MPI and libfabric jobs. Each sets nothing but its choice of transport.
+# UCX, MPI and libfabric jobs. Each sets its choice of transport, and only what else the how-to names.
 SOURCES=${ROOT-}/repo/tests/guest/middleware
 # Where the two MPI ranks run.
 HOSTS=${HOSTS-localhost:2}
@@ -30,7 +30,10 @@ ucx() {
 }
 
 # fabric PROVIDER ENDPOINT [SERVER]: one end of fi_pingpong, which checks what it receives.
-fabric() { carries 1024 fi_pingpong -p "$1" -e "$2" -d "$DEV" -I 5 -c "${@:3}"; }
+# The setting is the how-to's, for rxm's own race with a peer that leaves.
+fabric() {
+    FI_OFI_RXM_CM_PROGRESS_INTERVAL=5000000 carries 1024 fi_pingpong -p "$1" -e "$2" -d "$DEV" -I 5 -c "${@:3}"
+}
 
 # apart NAME CMD...: runs CMD in a folder of its own, so that two ends do not share `said`.
 apart() { mkdir -p "$1" && (cd "$1" && "${@:2}"); }
