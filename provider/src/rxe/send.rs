@@ -81,6 +81,7 @@ impl Sends {
     #[cold]
     fn check_finished(&mut self, length: u32) {
         match &self.buffer_check {
+            _ if length == 0 => self.has_unpublished_empty_write |= is_empty_write(self.slot()),
             Some(check) => check.apply(self.slot()),
             None => self.check_datagram_length(length),
         }
@@ -199,9 +200,7 @@ impl SendRing for Sends {
 
     fn finish(&mut self) {
         let [length, _]: [u32; 2] = self.slot().read::<TRANSFER, _>();
-        if length == 0 {
-            self.has_unpublished_empty_write |= is_empty_write(self.slot());
-        } else if length > self.longest_unchecked {
+        if length == 0 || length > self.longest_unchecked {
             self.check_finished(length);
         }
         self.next = self.queue.wrap(self.next.wrapping_add(1));
