@@ -12,7 +12,7 @@ struct Race {
     retries: AtomicU32,
 }
 
-static RACES: [Race; 2] = [
+static RACES: [Race; 3] = [
     // With -R, the client can be ready for its second connection before the server listens.
     Race {
         name: "perftest connected before its server listened",
@@ -23,6 +23,12 @@ static RACES: [Race; 2] = [
     Race {
         name: "siw refused ucmatose's first send",
         sign: "cmatose: event: RDMA_CM_EVENT_CONNECT_ERROR, error: -22",
+        retries: AtomicU32::new(0),
+    },
+    // `siw_qp_sq_proc_tx` fails a send that has left, if the peer closes before it looks again.
+    Race {
+        name: "siw failed perftest's last send",
+        sign: "Bad wc status 2\n Unable to write",
         retries: AtomicU32::new(0),
     },
 ];
