@@ -117,8 +117,9 @@ aborted_boot() {
     touch "$WORK"/abort.{1,2,3}
     PATH=$PWD/bin:$PATH exits 125 "$ferroce" sandbox -- true
     said 'did not start' oops
-    PATH=$PWD/bin:$PATH exits 0 "$ferroce" sandbox -- cat <<<input
-    said 'once more' '^input$'
+    PATH=$PWD/bin:$PATH exits 0 "$ferroce" sandbox -- cat - /proc/cmdline /proc/sys/kernel/softlockup_panic <<<input
+    # A lockup ends a boot too, but not the program.
+    said 'once more' '^input$' softlockup_panic=1 '^0$'
     nothing_is_left
 }
 

@@ -113,6 +113,8 @@ fn serve(host: &Host, port: File) -> Result<u8> {
     }
     resolve_host_name_to(ADDRESSES[0]).context("cannot replace /etc/hosts")?;
     setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY)?;
+    // That was for the boot. A program may keep the kernel busy, and a kernel may lack the setting.
+    let _ = fs::write("/proc/sys/kernel/softlockup_panic", "0");
     host.send(Frame::Started, &[]);
     run_program(&job, host, port)
 }

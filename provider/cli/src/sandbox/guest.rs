@@ -37,7 +37,7 @@ pub fn run(options: &Options, kernel: &Kernel, job: &Job, siw_module: Option<&Pa
     }
 
     let boot = || boot_and_relay(boot_command(options, kernel, job, scratch.path())?, kernel);
-    // QEMU now and then aborts early in a boot. Nothing of the program has run by then.
+    // Now and then QEMU aborts, or the kernel locks up, early in a boot. Nothing of the program has run by then.
     match boot() {
         Err(error) if error.is::<EndedInBoot>() => {
             eprintln!("ferroce: the guest ended while booting; booting it once more");
@@ -113,6 +113,8 @@ fn boot_command(options: &Options, kernel: &Kernel, job: &Job, scratch: &Path) -
         "--name",
         channel::HOST_NAME,
     ]);
+    // An emulated boot can lock up, as in the kernel's crypto self-tests. A panic ends it.
+    virtme.args(["--kopt=cryptomgr.notests", "--kopt=softlockup_panic=1"]);
     virtme.args([
         "--memory",
         &format!("{}M", options.memory),
