@@ -77,6 +77,9 @@ impl Exchange {
     }
 
     fn for_siw(mut self) -> Self {
+        if self.client.starts_with("ucmatose") {
+            self.client = format!("until_connect_error {}", self.client);
+        }
         self.name = format!("siw::{}", self.name);
         self
     }

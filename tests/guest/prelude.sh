@@ -41,3 +41,18 @@ serve_and_connect() {
     eval "$2"
     wait $server
 }
+
+# Ends a client of ucmatose's once a connection has failed. If another has not, it would wait for ever.
+until_connect_error() {
+    local client status=0
+    : >client.out
+    stdbuf -oL "$@" >client.out &
+    client=$!
+    while kill -0 $client 2>/dev/null; do
+        if grep -q CONNECT_ERROR client.out; then kill $client || :; fi
+        sleep 0.1
+    done
+    wait $client || status=$?
+    cat client.out
+    return $status
+}
