@@ -1,6 +1,6 @@
 //! The guest tests. Each module lists its cases; see docs/testing.md.
 
-use ferroce_tests::{Case, Guests};
+use ferroce_tests::{Case, Guests, races};
 use libtest_mimic::{Arguments, Trial};
 use std::cell::RefCell;
 use std::process::ExitCode;
@@ -13,7 +13,6 @@ mod how_to;
 mod layouts;
 mod middleware;
 mod programs;
-mod races;
 mod rdma_core_suite;
 mod runner;
 mod sandbox;

@@ -1,7 +1,7 @@
 //! Programs that we did not write, run unmodified.
 
-use crate::races::retry_after_known_races;
 use anyhow::anyhow;
+use ferroce_tests::races::retry_after_known_races;
 use ferroce_tests::{Case, Guest, Output, Provider, Release, Result, ensure};
 
 /// A server and its client.

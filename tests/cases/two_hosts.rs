@@ -1,7 +1,7 @@
 //! Whole set-ups between two guests, and what `ferroce doctor` says of the path between them.
 
-use crate::races::retry_after_known_races;
 use crate::setup::script;
+use ferroce_tests::races::retry_after_known_races;
 use ferroce_tests::{Case, Guest, Provider, Release, Result};
 
 /// Which provider serves the server, and which the client.

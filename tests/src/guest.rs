@@ -1,6 +1,7 @@
 //! A running guest, and the bash jobs run in it.
 
 use crate::qemu::{Link, Qemu};
+use crate::races::retry_after_known_races;
 use crate::{Machine, Setup, host};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use std::collections::{BTreeMap, HashMap};
@@ -84,13 +85,19 @@ pub struct Guest {
 impl Guest {
     /// Boots a guest whose `eth0` leads nowhere. Call [`Self::reset`] before using it.
     pub fn boot(machine: Machine) -> Result<Self> {
-        let mut guest = Self::start(machine, Link::Dummy)?;
-        guest.await_agent()?;
-        Ok(guest)
+        retry_after_known_races(|| {
+            let mut guest = Self::start(machine, Link::Dummy)?;
+            guest.await_agent()?;
+            Ok(guest)
+        })
     }
 
     /// Boots two guests whose `eth0`s are joined.
     pub fn boot_pair(machine: Machine) -> Result<[Self; 2]> {
+        retry_after_known_races(|| Self::boot_pair_once(machine))
+    }
+
+    fn boot_pair_once(machine: Machine) -> Result<[Self; 2]> {
         let folder = TempDir::new()?;
         let socket = folder.path().join("link");
         let first = Self::start(machine, Link::Listen(&socket))?;

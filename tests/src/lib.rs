@@ -7,6 +7,7 @@ mod guest;
 pub mod host;
 mod machine;
 mod qemu;
+pub mod races;
 
 pub use anyhow::{Context, Result, bail, ensure};
 pub use case::{Case, Guests, Run};
