@@ -1,5 +1,4 @@
 //! Boots QEMU guests that have a real RDMA kernel, and runs test cases in them.
-#![forbid(unsafe_code)]
 
 mod case;
 mod direct;

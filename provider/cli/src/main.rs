@@ -61,6 +61,7 @@ fn main() -> ExitCode {
 }
 
 /// As other commands do under `| head`, where Rust's default is to panic.
+#[allow(unsafe_code)]
 fn end_quietly_on_closed_output() {
     // SAFETY: the default action runs no code of ours.
     let _ = unsafe { signal(Signal::SIGPIPE, SigHandler::SigDfl) };

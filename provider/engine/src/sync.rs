@@ -293,7 +293,7 @@ impl Notify {
         store_then_load();
         let wanted = Self::ANY | if solicited { Self::SOLICITED } else { 0 };
         let fired = |word: u32| (word & wanted != 0).then(|| (word & !3).wrapping_add(Self::EVENT));
-        self.0.fetch_update(AcqRel, Relaxed, fired).is_ok()
+        self.0.try_update(AcqRel, Relaxed, fired).is_ok()
     }
 
     /// How many events were raised since the count was `seen`, which is brought up to date.

@@ -28,7 +28,7 @@ pub struct Request {
     pub signalled: bool,
     pub length: u64,
     /// None of them is empty. Inline data has none.
-    pub buffers: SmallVec<[Buffer; 1]>,
+    pub buffers: SmallVec<Buffer, 1>,
     pub remote: Option<Buffer>,
 }
 

@@ -1,12 +1,9 @@
 //! The functions of libc that this library stands in front of. Each passes on whatever is not
 //! about the device.
-//!
-//! Variadic functions are defined with their optional arguments spelt out. On the machines that we
-//! support those travel in the same registers either way.
 #![allow(unsafe_code)]
 #![allow(clippy::missing_safety_doc, reason = "each has libc's own contract")]
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_ulong, c_void};
+use std::ffi::{CStr, VaList, c_char, c_int, c_uint, c_ulong, c_void};
 use std::os::fd::{BorrowedFd, IntoRawFd};
 
 use libc::mode_t;
@@ -22,6 +19,7 @@ type Pointer = *mut c_void;
 type Stat = *mut libc::stat;
 
 /// Defines each function under all of its names. In its body, `$next` is libc's.
+/// A name after a semicolon stands for the variadic arguments.
 macro_rules! hooks {
     ($([$($name:ident),+] $arguments:tt -> $result:ty = |$next:ident| $body:expr;)*) => {
         $($(hooks!(@one $name $arguments $result, $next, $body);)+)*
@@ -30,19 +28,20 @@ macro_rules! hooks {
             $($($name::NEXT.address();)+)*
         }
     };
-    (@one $name:ident ($($argument:ident: $type:ty),*) $result:ty, $next:ident, $body:expr) => {
+    (@one $name:ident ($($argument:ident: $type:ty),* $(; $rest:ident)?)
+        $result:ty, $next:ident, $body:expr) => {
         mod $name {
             pub static NEXT: super::Next = super::Next::new(concat!(stringify!($name), "\0"));
         }
 
         #[unsafe(no_mangle)]
-        pub unsafe extern "C" fn $name($($argument: $type),*) -> $result {
+        pub unsafe extern "C" fn $name($($argument: $type),* $(, mut $rest: ...)?) -> $result {
             let Some(original) = $name::NEXT.address() else {
                 return fail(Errno::NOSYS);
             };
             // SAFETY: libc's function has this signature, and the caller keeps its contract.
             unsafe {
-                let $next: unsafe extern "C" fn($($type),*) -> $result =
+                let $next: unsafe extern "C" fn($($type),* $(, $rest: ...)?) -> $result =
                     std::mem::transmute(original);
                 $body
             }
@@ -51,12 +50,12 @@ macro_rules! hooks {
 }
 
 hooks! {
-    [open, open64] (path: CPath, flags: c_int, mode: mode_t) -> c_int =
-        |next| open_path(path, flags, |path| next(path, flags, mode));
+    [open, open64] (path: CPath, flags: c_int; rest) -> c_int =
+        |next| open_path(path, flags, |path| next(path, flags, mode(flags, &mut rest)));
     [__open_2, __open64_2] (path: CPath, flags: c_int) -> c_int =
         |next| open_path(path, flags, |path| next(path, flags));
-    [openat, openat64] (at: c_int, path: CPath, flags: c_int, mode: mode_t) -> c_int =
-        |next| open_path(path, flags, |path| next(at, path, flags, mode));
+    [openat, openat64] (at: c_int, path: CPath, flags: c_int; rest) -> c_int =
+        |next| open_path(path, flags, |path| next(at, path, flags, mode(flags, &mut rest)));
     [__openat_2, __openat64_2] (at: c_int, path: CPath, flags: c_int) -> c_int =
         |next| open_path(path, flags, |path| next(at, path, flags));
 
@@ -102,16 +101,22 @@ hooks! {
             _ => next(family, style, protocol),
         };
 
-    [ioctl] (fd: c_int, request: c_ulong, argument: Pointer) -> c_int =
-        |next| match (request as u32 == verbs::IOCTL).then(|| device_file(fd)).flatten() {
-            Some(file) if file.kind == Kind::Verbs => {
-                finish(verbs::ioctl(file, argument.cast()).map(|()| 0))
+    // Like libc's, this and `prctl` take their arguments' registers whether or not they were set.
+    [ioctl] (fd: c_int, request: c_ulong; rest) -> c_int =
+        |next| {
+            let argument: Pointer = rest.next_arg();
+            match (request as u32 == verbs::IOCTL).then(|| device_file(fd)).flatten() {
+                Some(file) if file.kind == Kind::Verbs => {
+                    finish(verbs::ioctl(file, argument.cast()).map(|()| 0))
+                }
+                _ => next(fd, request, argument),
             }
-            _ => next(fd, request, argument),
         };
 
-    [write] (fd: c_int, bytes: *const u8, length: usize) -> isize =
-        |next| match cm::as_command(bytes, length).and_then(|it| Some((it, device_file(fd)?))) {
+    [write] (fd: c_int, bytes: *const c_void, length: usize) -> isize =
+        |next| match cm::as_command(bytes.cast(), length)
+            .and_then(|command| Some((command, device_file(fd)?)))
+        {
             Some((command, file)) if file.kind == Kind::Cm => {
                 finish(cm::write(file, command).map(|()| length as isize))
             }
@@ -128,8 +133,9 @@ hooks! {
             result
         };
 
-    [prctl] (option: c_int, a: c_ulong, b: c_ulong, c: c_ulong, d: c_ulong) -> c_int =
+    [prctl] (option: c_int; rest) -> c_int =
         |next| {
+            let [a, b, c, d]: [c_ulong; 4] = std::array::from_fn(|_| rest.next_arg());
             let result = next(option, a, b, c, d);
             if option == libc::PR_SET_PTRACER && result == 0 {
                 space::tracer_changed(a != 0);
@@ -204,6 +210,15 @@ fn through_stand_in<T: Failure>(name: &CStr, target: Target, next: impl FnOnce(C
         cm::expect_commands();
     }
     finish(path::stand_in(name).map(|stand_in| next(stand_in.as_ptr())))
+}
+
+/// The mode of the file that an `open` creates. Other calls are not given one.
+unsafe fn mode(flags: c_int, rest: &mut VaList) -> mode_t {
+    if flags & libc::O_CREAT == 0 && flags & libc::O_TMPFILE != libc::O_TMPFILE {
+        return 0;
+    }
+    // SAFETY: with these flags, `open`'s caller must pass it.
+    unsafe { rest.next_arg() }
 }
 
 unsafe fn open_path(path: CPath, flags: c_int, next: impl FnOnce(CPath) -> c_int) -> c_int {

@@ -14,7 +14,7 @@ use twox_hash::XxHash3_64;
 
 use crate::abi::sys::{IBV_ACCESS_ON_DEMAND, IBV_WC_SUCCESS};
 
-type Pieces = SmallVec<[Range<u64>; 1]>;
+type Pieces = SmallVec<Range<u64>, 1>;
 
 #[derive(Default)]
 pub struct Buffers {

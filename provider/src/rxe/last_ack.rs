@@ -22,7 +22,7 @@ pub fn wait() {
     let charge = |until: u64| {
         (until < now + PAUSES_IN_A_ROW * INTERVAL_NS).then(|| until.max(now) + INTERVAL_NS)
     };
-    match CHARGED_UNTIL.fetch_update(Relaxed, Relaxed, charge) {
+    match CHARGED_UNTIL.try_update(Relaxed, Relaxed, charge) {
         Ok(_) => kernel::sleep(PAUSE),
         // Most often it is the responder's own processor that the woken program has taken.
         Err(_) => std::thread::yield_now(),

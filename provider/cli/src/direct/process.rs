@@ -31,6 +31,7 @@ pub fn main() -> Result<u8> {
 
 /// The device serves other programs too, and may outlive the one that started it. So it must not
 /// hold that one's pipes open, ignore its signals, or compete for the processor it is pinned to.
+#[allow(unsafe_code)]
 fn drop_inheritance() -> Result<()> {
     let names = fs::read_dir("/proc/self/fd").context("cannot read /proc")?;
     let open: Vec<i32> = names

@@ -185,6 +185,7 @@ impl Signals {
         })
     }
 
+    #[allow(unsafe_code)]
     fn spawn(&self, command: &mut Command) -> std::io::Result<Child> {
         let mask = self.original_mask;
         // SAFETY: the closure makes one system call and does not allocate.

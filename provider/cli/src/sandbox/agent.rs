@@ -184,6 +184,7 @@ fn prepare_files(job: &Job) -> Result<()> {
     Ok(())
 }
 
+#[allow(unsafe_code)]
 fn run_program(job: &Job, host: &Host, port: File) -> Result<u8> {
     // The user must own the pipes to open them again as /dev/stdout.
     let pipe = || io::pipe().and_then(|ends| fchown(&ends.0, Some(job.user), None).map(|()| ends));

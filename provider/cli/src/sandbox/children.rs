@@ -35,6 +35,7 @@ fn leftovers() -> MutexGuard<'static, Leftovers> {
 }
 
 /// Call before any thread starts.
+#[allow(unsafe_code)]
 pub fn clean_up_on_signals() -> Result<()> {
     // QEMU is a grandchild. This lets us wait for it once its parent is dead.
     prctl::set_child_subreaper(true)?;
@@ -90,6 +91,7 @@ pub fn command(program: &str) -> Command {
 pub struct Group(pub Child);
 
 impl Group {
+    #[allow(unsafe_code)]
     pub fn spawn(command: &mut Command) -> Result<Self> {
         let detach = || {
             setsid()?;

@@ -2,10 +2,11 @@
 
 use super::netlink::{self, Reply};
 use ferroce_abi::sys::RDMA_NL_NLDEV;
+use libc::NETLINK_RDMA;
 use netlink_packet_core::{
-    DefaultNla, Emitable, NLM_F_DUMP, NetlinkSerializable, parse_string, parse_u32,
+    DefaultNla, EmitWriter, Emitable, EncodeError, NLM_F_DUMP, NetlinkMessagePayload, parse_string,
+    parse_u32,
 };
-use netlink_sys::protocols::NETLINK_RDMA;
 use std::io;
 
 pub struct Request {
@@ -43,17 +44,15 @@ impl Request {
     }
 }
 
-impl NetlinkSerializable for Request {
+impl NetlinkMessagePayload for Request {
     fn message_type(&self) -> u16 {
         (RDMA_NL_NLDEV << 10 | self.command) as u16
     }
+}
 
-    fn buffer_len(&self) -> usize {
-        self.attributes.as_slice().buffer_len()
-    }
-
-    fn serialize(&self, buffer: &mut [u8]) {
-        self.attributes.as_slice().emit(buffer);
+impl Emitable for Request {
+    fn emit_value(&self, out: &mut EmitWriter) -> Result<(), EncodeError> {
+        self.attributes.emit_nested(out)
     }
 }
 
@@ -68,6 +67,6 @@ pub fn text(reply: &Reply, kind: u32) -> Option<String> {
 fn value(reply: &Reply, kind: u32) -> Option<Vec<u8>> {
     let found = reply
         .attributes(0)
-        .find(|attribute| u32::from(attribute.kind()) == kind);
+        .find(|attribute| u32::from(attribute.kind_bare()) == kind);
     Some(found?.value().to_vec())
 }

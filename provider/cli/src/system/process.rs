@@ -38,6 +38,7 @@ pub fn own_command(arguments: &[&str]) -> Command {
 /// Whether SIGPIPE was ignored when this process began. Rust's runtime overwrites that.
 static SIGPIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
 
+#[allow(unsafe_code)]
 #[used]
 // SAFETY: the loader calls each pointer in this section as a C function, before `main`.
 #[unsafe(link_section = ".init_array")]
@@ -51,6 +52,7 @@ static NOTE_SIGPIPE: extern "C" fn() = {
 };
 
 /// Has a program ignore the signals that our caller ignored.
+#[allow(unsafe_code)]
 pub fn keep_ignored_signals(command: &mut Command) -> &mut Command {
     if SIGPIPE_WAS_IGNORED.load(Relaxed) {
         // SAFETY: it is one system call, and ignoring runs no code of ours.

@@ -5,7 +5,8 @@ use super::{
     netlink::{self, Reply},
 };
 use anyhow::{Context, Result};
-use netlink_packet_core::{Emitable, NLM_F_CREATE, NLM_F_DUMP, Parseable, ParseableParametrized};
+use libc::NETLINK_ROUTE;
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_DUMP, ParseableParametrized};
 use netlink_packet_route::{
     AddressFamily, RouteNetlinkMessage as Message,
     address::{AddressAttribute, AddressHeader, AddressMessage},
@@ -13,7 +14,6 @@ use netlink_packet_route::{
         InfoKind, LinkAttribute, LinkFlags, LinkHeader, LinkInfo, LinkLayerType, LinkMessage, Prop,
     },
 };
-use netlink_sys::protocols::NETLINK_ROUTE;
 use std::{
     io,
     net::{IpAddr, Ipv4Addr},
@@ -59,7 +59,7 @@ fn parse_link(reply: &Reply) -> Option<Interface> {
         ..Interface::default()
     };
     let mut linked_elsewhere = false;
-    for attribute in reply.attributes(header.buffer_len()) {
+    for attribute in reply.attributes(size_of::<libc::ifinfomsg>()) {
         match LinkAttribute::parse_with_param(&attribute, header.interface_family) {
             Ok(LinkAttribute::IfName(name)) => interface.name = name,
             Ok(LinkAttribute::Mtu(mtu)) => interface.mtu = mtu,
@@ -90,8 +90,8 @@ fn parse_link(reply: &Reply) -> Option<Interface> {
 fn parse_address(reply: &Reply) -> Option<(u32, IpAddr)> {
     let header = AddressHeader::parse(&reply.0).ok()?;
     let (mut local, mut address) = (None, None);
-    for attribute in reply.attributes(header.buffer_len()) {
-        match AddressAttribute::parse(&attribute) {
+    for attribute in reply.attributes(size_of::<libc::ifaddrmsg>()) {
+        match AddressAttribute::parse_with_param(&attribute, header.family) {
             Ok(AddressAttribute::Local(found)) => local = Some(found),
             Ok(AddressAttribute::Address(found)) => address = Some(found),
             _ => {}

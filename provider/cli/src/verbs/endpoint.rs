@@ -199,8 +199,8 @@ impl<'device> Endpoint<'device> {
     fn complete_one(&self) -> Result<()> {
         let poll = self.ops().poll_cq.context("the provider cannot poll")?;
         let mut completion = ibv_wc::default();
-        // SAFETY: the CQ is live, and there is room for the one entry.
         let count = wait_for(COMPLETION_TIMEOUT, || {
+            // SAFETY: the CQ is live, and there is room for the one entry.
             Some(unsafe { poll(self.cq.raw(), 1, &mut completion) }).filter(|count| *count != 0)
         });
         ensure!(count.context("nothing arrived")? == 1, "ibv_poll_cq failed");

@@ -1,4 +1,5 @@
 //! The machine's libibverbs, loaded at run time so that the command works without it.
+#![allow(unsafe_code)]
 
 pub mod connection;
 pub mod endpoint;

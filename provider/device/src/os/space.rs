@@ -136,7 +136,7 @@ impl Space {
             mem.read_at(&mut [0], self.guard)
                 .is_ok_and(|length| length == 0),
         );
-        Some(mem).filter(|_| !self.is_gone())
+        (!self.is_gone()).then_some(mem)
     }
 
     /// `mem` ignores protection, as a debugger needs.

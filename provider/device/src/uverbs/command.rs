@@ -49,8 +49,9 @@ impl<'a> Command<'a> {
         require(header.attributes <= 64, Errno::E2BIG)?;
         let listed = usize::from(header.attributes) * size_of::<Attribute>();
         let (list, mut buffers) = rest.split_at_checked(listed).ok_or(Errno::EINVAL)?;
-        let attributes = list.chunks_exact(size_of::<Attribute>()).map(|bytes| {
-            let attribute = Attribute::read_from_bytes(bytes).map_err(|_| Errno::EINVAL)?;
+        let (list, _) = list.as_chunks::<{ size_of::<Attribute>() }>();
+        let attributes = list.iter().map(|&bytes| {
+            let attribute: Attribute = zerocopy::transmute!(bytes);
             let length = if attribute.length > 8 {
                 attribute.length.into()
             } else {

@@ -14,7 +14,6 @@ use ferroce_abi::sys::*;
 use ferroce_abi::verbs::Sge;
 use ferroce_engine::methods::{self, ATTR_DESCRIPTOR, ATTR_IN, ATTR_OUT, Identity};
 use nix::errno::Errno;
-use zerocopy::FromBytes;
 
 use self::command::Command;
 pub use self::command::Results;
@@ -224,10 +223,13 @@ impl Call<'_> {
                     command.number(UVERBS_ATTR_ADVISE_MR_FLAGS)? <= IB_UVERBS_ADVISE_MR_FLAG_FLUSH,
                     Errno::EINVAL,
                 )?;
-                let ranges = command
+                let (ranges, _) = command
                     .bytes(UVERBS_ATTR_ADVISE_MR_SGE_LIST)?
-                    .chunks_exact(size_of::<Sge>());
-                let ranges: Vec<_> = ranges.flat_map(Sge::read_from_bytes).collect();
+                    .as_chunks::<{ size_of::<Sge>() }>();
+                let ranges: Vec<Sge> = ranges
+                    .iter()
+                    .map(|&sge| zerocopy::transmute!(sge))
+                    .collect();
                 card.advise(
                     &context,
                     &pd,

@@ -7,7 +7,7 @@ use ferroce_wire::Output;
 use nix::sys::epoll::{Epoll, EpollCreateFlags};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use zerocopy::{Immutable, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::command::{Attribute, Header};
 use super::*;

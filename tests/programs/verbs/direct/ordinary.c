@@ -7,6 +7,7 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/time.h>
 #include <sys/wait.h>
 
@@ -384,4 +385,25 @@ DIRECT_CASE(runs_out_of_address_space)
 	converse(s);
 	converse(meet(SIDE(.pd = s->pd)));
 	end_both(child);
+}
+
+static mode_t mode_of(int file)
+{
+	struct stat status;
+	OK(fstat(file, &status));
+	OK(close(file));
+	return status.st_mode & 0777;
+}
+
+/* The mode is a variadic argument, which the preloaded open must hand on. */
+DIRECT_CASE(creates_files_with_their_modes)
+{
+	char path[64];
+	snprintf(path, sizeof(path), "/dev/shm/ferroce-mode-%d", getpid());
+	umask(0);
+	EQUAL(mode_of(open(path, O_CREAT | O_EXCL | O_WRONLY, 0641)), 0641);
+	OK(unlink(path));
+	EQUAL(mode_of(openat(AT_FDCWD, path, O_CREAT | O_EXCL | O_WRONLY, 0614)), 0614);
+	OK(unlink(path));
+	EQUAL(mode_of(open("/dev/shm", O_TMPFILE | O_WRONLY, 0604)), 0604);
 }
