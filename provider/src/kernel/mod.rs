@@ -17,7 +17,8 @@ pub use direct::close;
 pub use memory::Region;
 pub use queues::{CqSpec, QpSpec, SrqSpec};
 pub use system::{
-    can_map, coarse_now, is_readable, locked_memory_limit, now, read_own_memory, release, sleep,
+    can_map, coarse_now, is_readable, locked_memory_limit, now, read_own_memory, release,
+    runnable_tasks, sleep,
 };
 pub use thread::spawn_thread;
 

@@ -116,6 +116,28 @@ pub fn sleep(duration: std::time::Duration) {
     {}
 }
 
+/// How many of the machine's tasks run or wait for a processor, the caller among them.
+#[allow(unsafe_code)]
+pub fn runnable_tasks() -> Option<u32> {
+    let (path, flags) = (c"/proc/loadavg".as_ptr(), libc::O_RDONLY | libc::O_CLOEXEC);
+    let mut line = [0u8; 128];
+    // SAFETY: the path is a C string, the kernel fills at most `line`, and the descriptor is ours.
+    // libc's wrappers of these calls are cancellation points.
+    unsafe {
+        let file =
+            Errno::result(libc::syscall(libc::SYS_openat, libc::AT_FDCWD, path, flags)).ok()?;
+        libc::syscall(libc::SYS_read, file, line.as_mut_ptr(), line.len());
+        libc::syscall(libc::SYS_close, file);
+    }
+    // As in "0.20 0.18 0.12 1/80 11206".
+    str::from_utf8(&line)
+        .ok()?
+        .split([' ', '/'])
+        .nth(3)?
+        .parse()
+        .ok()
+}
+
 /// None if there is no limit.
 pub fn locked_memory_limit() -> Option<u64> {
     let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;

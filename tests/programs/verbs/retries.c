@@ -2,6 +2,7 @@
 #include "harness/work.h"
 
 #include <pthread.h>
+#include <semaphore.h>
 #include <sys/stat.h>
 
 static void post_fenced(struct side *a, enum ibv_wr_opcode opcode, uint64_t id, int offset)
@@ -113,12 +114,41 @@ CASE(fenced_read_behind_a_send, .on = RXE, .vary = EX, SENDS_CAN_WAIT, .stock_fa
 	SENT(a, 2);
 }
 
+/* Threads that take every processor from the kernel's workers as a message arrives. */
+static int hogs;
+static sem_t arrived;
+
+static void outrank(int priority)
+{
+	OK(pthread_setschedparam(pthread_self(), SCHED_FIFO, &(struct sched_param){ priority }));
+}
+
+static long microseconds(void)
+{
+	struct timespec time;
+	OK(clock_gettime(CLOCK_MONOTONIC, &time));
+	return time.tv_sec * 1000000 + time.tv_nsec / 1000;
+}
+
+static void *hog(void *unused)
+{
+	outrank(1);
+	while (!sem_wait(&arrived))
+		for (long end = microseconds() + 6000; microseconds() < end;)
+			;
+	return unused;
+}
+
 static void *receive_and_disconnect(void *side)
 {
 	struct side *b = side;
 	struct ibv_cq *cq;
 	void *unused;
+	if (hogs)
+		outrank(2);
 	OK(ibv_get_cq_event(b->channel, &cq, &unused));
+	for (int i = 0; i < hogs; i++)
+		OK(sem_post(&arrived));
 	RECEIVED(b, 1);
 	static int round;
 	if (round++ % 4 < 3) {
@@ -142,7 +172,8 @@ static int lost_acknowledgements(int rounds)
 		RECEIVE(b, 1, 0, 100);
 		OK(ibv_req_notify_cq(b->recv_cq, 0));
 		OK(pthread_create(&receiver, NULL, receive_and_disconnect, b));
-		usleep(20000);
+		/* Long enough for the waits of one round to be allowed again. */
+		usleep(hogs ? 200000 : 20000);
 		POST(a, IBV_WR_SEND, 1, 0, 8);
 		OK(pthread_join(receiver, NULL));
 		lost += NEXT(a->send_cq).status != IBV_WC_SUCCESS;
@@ -161,6 +192,15 @@ CASE(receiver_disconnects_at_once, .on = RXE)
 CASE(receiver_disconnects_at_once_at_length, .on = RXE, .slow = true)
 {
 	EQUAL(lost_acknowledgements(500), 0);
+}
+
+CASE(receiver_disconnects_while_the_responder_is_held_up, .on = RXE, .kernel_path = true)
+{
+	pthread_t thread;
+	OK(sem_init(&arrived, 0, 0));
+	for (; hogs < sysconf(_SC_NPROCESSORS_ONLN); hogs++)
+		OK(pthread_create(&thread, NULL, hog, NULL));
+	EQUAL(lost_acknowledgements(20), 0);
 }
 
 /* MPICH's ranks end this way over UCX, and the slower one finds its peer gone. */
