@@ -49,6 +49,7 @@ fn fails_with(guest: &mut Guest, script: &str, cause: &str) -> Result<()> {
 }
 
 fn reboot(guest: &mut Guest) -> Result<()> {
+    guest.run("grep -x 0 /proc/sys/kernel/panic")?;
     guest.run("cat /proc/sys/kernel/random/boot_id >/root/first-boot")?;
     guest.reboot()?;
     guest.run(

@@ -137,14 +137,14 @@ fn command_line(machine: Machine, link: Link) -> String {
         Link::Dummy => "dummy",
         _ => "virtio_net",
     };
-    // A panic ends QEMU at once, except where a reboot is allowed and would hide it.
-    let (init, panic) = match machine.setup {
-        Setup::Systemd => ("systemd", 0),
-        _ => ("agent", -1),
+    let init = match machine.setup {
+        Setup::Systemd => "systemd",
+        _ => "agent",
     };
     let (address, _) = link.addresses();
+    // A panic restarts the guest, which ends QEMU unless reboots are allowed.
     format!(
-        "console=ttyS0 quiet oops=panic panic={panic} no_timer_check cryptomgr.notests norandmaps \
+        "console=ttyS0 quiet oops=panic panic=-1 no_timer_check cryptomgr.notests norandmaps \
          net.ifnames=0 dummy.numdummies=0 GUEST_ADDR={address} GUEST_NIC={nic} GUEST_INIT={init}"
     )
 }
