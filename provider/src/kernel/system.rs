@@ -1,7 +1,7 @@
 //! The system calls that are not uverbs commands.
 
 use std::io::{self, IoSliceMut};
-use std::os::fd::RawFd;
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 
 use memmap2::{MmapOptions, MmapRaw};
 use nix::sys::resource::{Resource, getrlimit};
@@ -127,7 +127,7 @@ pub fn runnable_tasks() -> Option<u32> {
         let file =
             Errno::result(libc::syscall(libc::SYS_openat, libc::AT_FDCWD, path, flags)).ok()?;
         libc::syscall(libc::SYS_read, file, line.as_mut_ptr(), line.len());
-        libc::syscall(libc::SYS_close, file);
+        super::close(OwnedFd::from_raw_fd(file as RawFd));
     }
     // As in "0.20 0.18 0.12 1/80 11206".
     str::from_utf8(&line)

@@ -1,4 +1,5 @@
 /* Requests that have to be sent again still complete. */
+#include "harness/clock.h"
 #include "harness/work.h"
 
 #include <pthread.h>
@@ -123,18 +124,11 @@ static void outrank(int priority)
 	OK(pthread_setschedparam(pthread_self(), SCHED_FIFO, &(struct sched_param){ priority }));
 }
 
-static long microseconds(void)
-{
-	struct timespec time;
-	OK(clock_gettime(CLOCK_MONOTONIC, &time));
-	return time.tv_sec * 1000000 + time.tv_nsec / 1000;
-}
-
 static void *hog(void *unused)
 {
 	outrank(1);
 	while (!sem_wait(&arrived))
-		for (long end = microseconds() + 6000; microseconds() < end;)
+		for (uint64_t end = nanoseconds(CLOCK_MONOTONIC) + 6000000; nanoseconds(CLOCK_MONOTONIC) < end;)
 			;
 	return unused;
 }

@@ -1,14 +1,8 @@
 /* The device clock and completion timestamps. */
+#include "harness/clock.h"
 #include "harness/work.h"
 
 #include <time.h>
-
-static uint64_t nanoseconds(clockid_t clock)
-{
-	struct timespec now;
-	OK(clock_gettime(clock, &now));
-	return now.tv_sec * 1000000000ull + now.tv_nsec;
-}
 
 static uint64_t device_ticks(struct ibv_context *context)
 {
